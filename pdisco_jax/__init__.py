@@ -1,0 +1,1 @@
+"""Part discovery from class labels alone, in JAX."""

@@ -1,0 +1,76 @@
+"""Unmasked self-attention: one kernel for each platform, all with the same signature."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+HEAD_SIZE = 64
+
+Heads = Float[Array, "batch tokens heads head_size"]
+Kernel = Callable[[Heads, Heads, Heads], Heads]
+
+
+def precision_for(dtype: jnp.dtype) -> jax.lax.Precision | None:
+    """Accelerators round float32 products to fewer bits unless they are told not to."""
+    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+@jax.checkpoint  # The weights grow with the square of the length, so the backward pass recomputes them.
+def xla_attention(query: Heads, key: Heads, value: Heads) -> Heads:
+    def product(a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
+
+    query, key, value = (x.swapaxes(1, 2) for x in (query * HEAD_SIZE**-0.5, key, value))
+    scores = product(query, key.mT)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    # Dividing after the product touches head_size numbers a token, not one for every other token.
+    mixed = product(weights.astype(value.dtype), value) / weights.sum(-1, keepdims=True)
+    return mixed.astype(value.dtype).swapaxes(1, 2)
+
+
+def cudnn_attention(query: Heads, key: Heads, value: Heads) -> Heads:
+    batch, length = query.shape[:2]
+    if length % 2 == 0:
+        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    # JAX refuses an odd length in cuDNN's backward pass, so one masked token is added.
+    query, key, value = (_pad_tokens(x, length + 1) for x in (query, key, value))
+    lengths = jnp.full(batch, length, jnp.int32)
+    return jax.nn.dot_product_attention(
+        query, key, value, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation="cudnn"
+    )[:, :length]
+
+
+def pallas_attention(query: Heads, key: Heads, value: Heads) -> Heads:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    _, length, heads, _ = query.shape
+    # Tiles are multiples of 128 up to 512: 261 tokens take one of 384, and 1,374 take three of 512.
+    tiles = math.ceil(length / 512)
+    tile = 128 * math.ceil(length / tiles / 128)
+    padded = tiles * tile
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([splash.FullMask((padded, padded))] * heads),
+        block_sizes=splash.BlockSizes(
+            block_q=tile,
+            block_kv=tile,
+            block_q_dkv=tile,
+            block_kv_dkv=tile,
+            block_q_dq=tile,
+            block_kv_dq=tile,
+        ),
+    )
+    is_real = jnp.asarray(np.arange(padded) < length, jnp.int32)
+    attend = jax.vmap(lambda *inputs: kernel(*inputs, segment_ids=splash.SegmentIds(is_real, is_real)))
+    inputs = (_pad_tokens(x, padded).swapaxes(1, 2) for x in (query * HEAD_SIZE**-0.5, key, value))
+    return attend(*inputs).swapaxes(1, 2)[:, :length]
+
+
+def _pad_tokens(x: Heads, length: int) -> Heads:
+    return jnp.pad(x, ((0, 0), (0, length - x.shape[1]), (0, 0), (0, 0)))
+
+
+KERNELS: dict[str, Kernel] = {"xla": xla_attention, "cudnn": cudnn_attention, "pallas": pallas_attention}

@@ -1,0 +1,69 @@
+"""How a backbone runs on this machine: its precision, and an attention kernel that has been checked."""
+
+import dataclasses
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pdisco_jax.backbones.attention import HEAD_SIZE, KERNELS, Kernel, xla_attention
+from pdisco_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# bfloat16's rounding stays under 1%. Attending to one token of padding gives far more on the probe.
+_TOLERANCE = 0.03
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    precision: str = "float32"
+    attention: str = "xla"
+    remat: bool = False
+
+
+def choose_compute(
+    precision: str, attention: str, *, tokens: int, heads: int, remat: bool = False
+) -> Compute:
+    """Resolves the `auto` settings for sequences of this shape, and logs the choice."""
+    platform = jax.default_backend()
+    if precision == "auto":
+        precision = "float32" if platform == "cpu" else "bfloat16"
+    fused = {"gpu": "cudnn", "tpu": "pallas"}.get(platform, "xla") if precision == "bfloat16" else "xla"
+    kernel = fused if attention == "auto" else attention
+    if kernel != "xla" and (fault := find_fault(KERNELS[kernel], precision, tokens, heads)):
+        if attention != "auto":
+            raise UserError(f"{kernel} attention does not work here: {fault}. Use attention=auto.")
+        log.warning("Not using %s attention: %s.", kernel, fault)
+        kernel = "xla"
+    log.info("Precision: %s. Attention: %s.", precision, kernel)
+    return Compute(precision, kernel, remat)
+
+
+def find_fault(kernel: Kernel, precision: str, tokens: int, heads: int) -> str | None:
+    """Compares a kernel's output and gradients with XLA's in float32, and says what is wrong, if anything."""
+    probe = np.random.default_rng(0).normal(size=(4, 2, tokens, heads, HEAD_SIZE))
+    # One feature lowers every real score by 8, so that unmasked padding, which scores 0, stands out.
+    probe[0, ..., 0], probe[1, ..., 0] = 8, -8
+    probe = probe.astype(jnp.dtype(precision))
+
+    def output_and_gradients(attend: Kernel, probe: np.ndarray) -> list[np.ndarray]:
+        @jax.jit
+        def run(query: jax.Array, key: jax.Array, value: jax.Array, cotangent: jax.Array) -> list[jax.Array]:
+            output, pull_back = jax.vjp(attend, query, key, value)
+            return [output, *pull_back(cotangent)]
+
+        return [np.asarray(result, np.float32) for result in run(*probe)]
+
+    try:
+        results = output_and_gradients(kernel, probe)
+    except Exception as error:  # Drivers, compilers and JAX's own checks each raise their own types.
+        return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+    expected = output_and_gradients(xla_attention, probe.astype(np.float32))
+    names = ("output", "query gradient", "key gradient", "value gradient")
+    for name, result, truth in zip(names, results, expected, strict=True):
+        error_share = np.linalg.norm(result - truth) / np.linalg.norm(truth)
+        if not error_share < _TOLERANCE:
+            return f"its {name} differs from XLA's by {error_share:.0%}"
+    return None

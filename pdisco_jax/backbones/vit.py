@@ -1,0 +1,119 @@
+"""The DINOv2 vision transformer."""
+
+import dataclasses
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pdisco_jax.backbones.attention import HEAD_SIZE, KERNELS, precision_for
+from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.config import PATCH_SIZE
+
+Tokens = Float[Array, "batch tokens width"]
+
+LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-6)
+
+
+@dataclasses.dataclass(frozen=True)
+class ViTSpec:
+    width: int
+    depth: int
+    mlp_width: int
+    registers: int = 4
+    swiglu: bool = False
+    grid: int = 37
+
+    @property
+    def heads(self) -> int:
+        return self.width // HEAD_SIZE
+
+    @property
+    def tokens(self) -> int:
+        return 1 + self.registers + self.grid**2
+
+    @property
+    def image_size(self) -> int:
+        return self.grid * PATCH_SIZE
+
+
+SIZES = {
+    "small": ViTSpec(width=384, depth=12, mlp_width=1536),
+    "base": ViTSpec(width=768, depth=12, mlp_width=3072),
+    "large": ViTSpec(width=1024, depth=24, mlp_width=4096),
+    "giant": ViTSpec(width=1536, depth=40, mlp_width=4096, swiglu=True),
+}
+
+
+def _dense(features: int, name: str, compute: Compute) -> nn.Dense:
+    dtype = jnp.dtype(compute.precision)
+    return nn.Dense(features, dtype=dtype, precision=precision_for(dtype), name=name)
+
+
+@jax.checkpoint  # Keeps the input alone for the backward pass.
+def _gelu(x: Array) -> Array:
+    wide = x.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+def _swiglu(x: Array) -> Array:
+    gate, value = jnp.split(x, 2, axis=-1)
+    return nn.silu(gate) * value
+
+
+class Block(nn.Module):
+    """Products run in the chosen precision. The residual stream and the norms stay in float32."""
+
+    spec: ViTSpec
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Tokens) -> Tokens:
+        spec, dense = self.spec, functools.partial(_dense, compute=self.compute)
+
+        qkv = dense(3 * spec.width, "qkv")(LayerNorm(name="attention_norm")(x))
+        query, key, value = jnp.unstack(qkv.reshape(*x.shape[:2], 3, spec.heads, HEAD_SIZE), axis=2)
+        attended = KERNELS[self.compute.attention](query, key, value).reshape(x.shape)
+        update = dense(spec.width, "projection")(attended)
+        x += self.param("attention_gain", nn.initializers.ones, (spec.width,)) * update
+
+        hidden = dense(spec.mlp_width * (2 if spec.swiglu else 1), "mlp_in")(LayerNorm(name="mlp_norm")(x))
+        update = dense(spec.width, "mlp_out")(_swiglu(hidden) if spec.swiglu else _gelu(hidden))
+        return x + self.param("mlp_gain", nn.initializers.ones, (spec.width,)) * update
+
+
+class ViT(nn.Module):
+    spec: ViTSpec
+    compute: Compute = dataclasses.field(default_factory=Compute)
+
+    @nn.compact
+    def __call__(self, images: Float[Array, "batch size size 3"]) -> Float[Array, "batch grid grid width"]:
+        spec, batch = self.spec, len(images)
+
+        def learned(name: str, rows: int) -> Array:
+            return self.param(name, nn.initializers.normal(0.02), (rows, spec.width))
+
+        patches = images.reshape(batch, spec.grid, PATCH_SIZE, spec.grid, PATCH_SIZE, 3).swapaxes(2, 3)
+        x = _dense(spec.width, "patches", self.compute)(patches.reshape(batch, spec.grid**2, -1))
+        prefix = learned("class_token", 1)
+        # As in timm, the class token has a row of the position table only in a model without registers.
+        if spec.registers:
+            positions = learned("positions", spec.grid**2)
+            prefix = jnp.concatenate([prefix, learned("registers", spec.registers)])
+        else:
+            class_position, positions = jnp.split(learned("positions", 1 + spec.grid**2), [1])
+            prefix += class_position
+        x = jnp.concatenate([jnp.broadcast_to(prefix, (batch, *prefix.shape)), x + positions], axis=1)
+
+        block = nn.remat(Block) if self.compute.remat else Block
+        for index in range(spec.depth):
+            x = block(spec, self.compute, name=f"block_{index}")(x)
+        return LayerNorm(name="norm")(x[:, len(prefix) :]).reshape(batch, spec.grid, spec.grid, spec.width)
+
+
+def is_trained(name: str, mode: str) -> bool:
+    """Whether a backbone mode trains the ViT's parameter of this name."""
+    is_token = name in ("class_token", "registers", "positions")
+    return mode == "full" or (mode == "tokens" and is_token)

@@ -1,0 +1,57 @@
+"""The `pdisco` command. Each subcommand imports JAX only when it runs, so that help is instant."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pdisco_jax.cli import options, train
+from pdisco_jax.errors import UserError
+
+COMMANDS = {"train": train}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+class _LogAboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    log = logging.getLogger("pdisco_jax")
+    log.handlers, log.propagate = [_LogAboveProgressBars()], False
+    log.setLevel(logging.INFO)
+    try:
+        args = _parse(argv)
+        COMMANDS[args.command].run(args)
+    except (UserError, OSError) as error:
+        # grain appends a stack to what its threads raise, after the first line.
+        print(f"error: {str(error).splitlines()[0]}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="pdisco", description="Part discovery from class labels alone.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        summary = command.__doc__
+        command.add_arguments(
+            subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
+    overrides, rest = options.take_overrides(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args(rest)
+    if overrides and "config" not in args:
+        parser.error(f"{args.command} takes no --config.{next(iter(overrides))}")
+    args.overrides = overrides
+    return args

@@ -1,0 +1,86 @@
+"""Turns `cub:frozen` or `my_config.py`, plus overrides, into a checked config."""
+
+import difflib
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pdisco_jax.config import check_config, default_config, flatten
+from pdisco_jax.errors import UserError
+
+BUNDLED = Path(__file__).parent / "configs"
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    # The paper's Table 2.
+    "no_background": {"loss.background": 0.0},
+    "no_entropy": {"loss.entropy": 0.0},
+    "no_equivariance": {"loss.equivariance": 0.0},
+    "no_orthogonality": {"loss.orthogonality": 0.0},
+    "no_presence": {"loss.presence": 0.0},
+    "no_total_variation": {"loss.total_variation": 0.0},
+    "no_layer_norm": {"model.modulation": "none"},
+    "no_part_dropout": {"model.part_dropout": 0.0},
+    "no_gumbel": {"model.gumbel": False},
+    # Its Table 5.
+    "frozen": {"model.backbone_mode": "frozen"},
+}
+
+
+def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """Loads a file or a bundled config. Variants follow a colon, with commas between them."""
+    path, variants = _locate(source)
+    config = _run(path)
+    for variant in variants:
+        _override(config, VARIANTS[variant])
+    _override(config, overrides or {})
+    check_config(config)
+    return config
+
+
+def default_workdir(source: str, config: ConfigDict) -> str:
+    path, variants = _locate(source)
+    return "runs/" + "_".join([path.stem, *variants, f"k{config.model.num_parts}", f"seed{config.seed}"])
+
+
+def _locate(source: str) -> tuple[Path, list[str]]:
+    name, _, listed = source.partition(":")
+    path = Path(name).expanduser() if name.endswith(".py") else BUNDLED / f"{name}.py"
+    if not path.is_file():
+        bundled = ", ".join(sorted(file.stem for file in BUNDLED.glob("*.py")))
+        raise UserError(f"There is no config {name}. Give a .py file or one of {bundled}.")
+    variants = listed.split(",") if listed else []
+    for variant in variants:
+        if variant not in VARIANTS:
+            raise UserError(f"There is no variant {variant!r}. Choose from {', '.join(VARIANTS)}.")
+    return path, variants
+
+
+def _run(path: Path) -> ConfigDict:
+    try:
+        written = dict(flatten(runpy.run_path(str(path))["get_config"]()))
+    except Exception as error:  # The file is the user's program, so whatever it raises is theirs to mend.
+        raise UserError(f"get_config() in {path} failed: {type(error).__name__}: {error}") from error
+    config = default_config()
+    _override(config, written)
+    return config
+
+
+def _override(config: ConfigDict, values: Mapping[str, Any]) -> None:
+    current = dict(flatten(config))
+    for key, value in values.items():
+        if key not in current:
+            close = difflib.get_close_matches(key, current, n=1)
+            cure = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists the keys."
+            raise UserError(f"Unknown config key {key}. {cure}")
+        config[key] = _parse(key, str(value), type(current[key]))
+
+
+def _parse(key: str, text: str, kind: type) -> Any:
+    try:
+        return {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        expected = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise UserError(f"{key} is {text!r}. It must be {expected}.") from None

@@ -1,0 +1,66 @@
+"""CUB-200-2011 and NABirds, which share a layout."""
+
+import functools
+
+import numpy as np
+from etils import epath
+
+from pdisco_jax.data.dataset import Dataset, Example, read_image, require_files
+from pdisco_jax.data.tables import Table, flag, in_id_order, number
+
+
+def read(root: epath.Path) -> Dataset:
+    files = Table(root / "images.txt", str)
+    classes = Table(root / "image_class_labels.txt", str)
+    is_train = Table(root / "train_test_split.txt", flag)
+    boxes = Table(root / "bounding_boxes.txt", number, number, number, number)
+    ids = sorted(files, key=in_id_order)
+    paths = {image: root / "images" / files[image] for image in ids}
+    require_files(list(paths.values()), files.path)
+
+    # NABirds also lists its hierarchy's inner nodes, so the classes are those that have images.
+    class_ids = sorted({classes[image] for image in ids}, key=in_id_order)
+    labels = {class_id: label for label, class_id in enumerate(class_ids)}
+    names = Table(root / "classes.txt", str)
+    keypoints = _read_keypoints(root / "parts" / "part_locs.txt", ids)
+    masks = _find_masks(root, files)
+
+    examples = {
+        image: Example(
+            name=files[image],
+            label=labels[classes[image]],
+            image=functools.partial(read_image, paths[image]),
+            box=boxes[image],
+            keypoints=keypoints.get(image),
+            foreground=functools.partial(_read_mask, masks[image]) if masks else None,
+        )
+        for image in ids
+    }
+    return Dataset(
+        "CUB or NABirds",
+        tuple(names[class_id] for class_id in class_ids),
+        train=[examples[image] for image in ids if is_train[image]],
+        test=[examples[image] for image in ids if not is_train[image]],
+    )
+
+
+def _read_keypoints(path: epath.Path, ids: list[str]) -> dict[str, np.ndarray]:
+    if not path.exists():
+        return {}
+    locations = Table(path, number, number, flag, ids=2)
+    parts = sorted({part for _, part in locations}, key=in_id_order)
+    return {image: np.array([locations[image, part] for part in parts]) for image in ids} if parts else {}
+
+
+def _find_masks(root: epath.Path, files: Table) -> dict[str, epath.Path]:
+    for folder in (root / "segmentations", root.resolve().parent / "segmentations"):
+        masks = {image: (folder / name).with_suffix(".png") for image, name in files.items()}
+        # A folder beside this one may belong to another data set.
+        if folder.is_dir() and any(mask.exists() for mask in masks.values()):
+            require_files(list(masks.values()), files.path)
+            return masks
+    return {}
+
+
+def _read_mask(path: epath.Path) -> np.ndarray:
+    return np.asarray(read_image(path, "L")) > 200  # grey levels count the annotators who agreed

@@ -1,0 +1,83 @@
+"""Public archives, fetched once into the cache."""
+
+import dataclasses
+import logging
+import pathlib
+import tarfile
+import tempfile
+
+from pdisco_jax.errors import UserError
+from pdisco_jax.files import cache_dir
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Download:
+    url: str
+    checksum: str | None
+    unpacks_to: str | None = None  # the archive's main folder
+
+    @property
+    def file_name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+_CALTECH = "https://data.caltech.edu/records"
+
+DOWNLOADS = {
+    "cub": (
+        Download(
+            f"{_CALTECH}/65de6-vp158/files/CUB_200_2011.tgz",
+            "md5:97eceeb196236b17998738112f37df78",
+            unpacks_to="CUB_200_2011",
+        ),
+        Download(
+            f"{_CALTECH}/w9d68-gec53/files/segmentations.tgz",
+            "md5:4d47ba1228eae64f2fa547c47bc65255",
+            unpacks_to="segmentations",
+        ),
+    ),
+}
+
+
+def fetch(name: str) -> pathlib.Path:
+    """The cache's folder for this data set, after downloading whatever it lacks."""
+    folder = cache_dir() / "data" / name
+    for download in DOWNLOADS[name]:
+        if not (folder / (download.unpacks_to or download.file_name)).exists():
+            file = _retrieve(download, folder)
+            if download.unpacks_to:
+                _unpack(file, download.unpacks_to)
+    return folder
+
+
+def _retrieve(download: Download, folder: pathlib.Path) -> pathlib.Path:
+    import pooch
+
+    log.info("Downloading %s to %s.", download.url, folder)
+    pooch.get_logger().setLevel(logging.WARNING)
+    try:
+        pooch.retrieve(download.url, download.checksum, download.file_name, folder, progressbar=True)
+    except (OSError, ValueError) as error:  # the network, or the checksum
+        reason = str(error).partition(". ")[0]
+        raise UserError(
+            f"Cannot download {download.url} ({reason}). Try again, or give a data folder."
+        ) from error
+    return folder / download.file_name
+
+
+def _unpack(archive: pathlib.Path, main_folder: str) -> None:
+    """The main folder moves into place last, so it exists only when the archive is unpacked whole."""
+    with tempfile.TemporaryDirectory(dir=archive.parent) as draft:
+        try:
+            with tarfile.open(archive) as members:
+                members.extractall(draft, filter="data")
+        except (tarfile.TarError, EOFError) as error:
+            archive.unlink()
+            raise UserError(
+                f"Cannot unpack {archive.name} ({error}). Run again to download it anew."
+            ) from error
+        for entry in sorted(pathlib.Path(draft).iterdir(), key=lambda entry: entry.name == main_folder):
+            entry.replace(archive.parent / entry.name)
+    archive.unlink()

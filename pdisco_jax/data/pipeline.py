@@ -1,0 +1,68 @@
+"""Batches of uint8 images, read ahead by grain's threads."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.transforms import CentreCrop, augment
+
+Batch = dict[str, Any]
+
+
+def training_batches(
+    examples: Sequence[Example], *, size: int, batch_size: int, seed: int, steps: range, threads: int = 0
+) -> Iterator[Batch]:
+    """A batch depends on the seed and its step alone, so a run resumes from a step number."""
+
+    def view(example: Example, rng: np.random.Generator) -> Batch:
+        return {"image": augment(example.image(), size, rng), "label": np.int32(example.label)}
+
+    stream = grain.MapDataset.source(examples).seed(seed).shuffle().repeat().random_map(view)
+    used_per_epoch = len(examples) // batch_size * batch_size
+
+    def read(position: int) -> Batch | None:
+        epoch, index = divmod(position, used_per_epoch)  # passes over each epoch's partial batch
+        return stream[epoch * len(examples) + index]
+
+    positions = grain.MapDataset.range(steps.start * batch_size, steps.stop * batch_size)
+    return _prefetch(positions.map(read), batch_size, threads)
+
+
+def evaluation_batches(
+    examples: Sequence[Example], *, size: int, batch_size: int, threads: int = 0
+) -> Iterator[Batch]:
+    """Every example once, in order. The last batch is padded, and `valid` is False on the padding."""
+
+    def read(index: int) -> Batch:
+        view = _test_view(examples[min(index, len(examples) - 1)], size)
+        return view | {"index": np.int32(index), "valid": np.bool_(index < len(examples))}
+
+    padded = len(examples) + -len(examples) % batch_size
+    return _prefetch(grain.MapDataset.range(padded).map(read), batch_size, threads)
+
+
+def _test_view(example: Example, size: int) -> Batch:
+    image = example.image()
+    crop = CentreCrop(*image.size, size)
+    view = {"image": crop.image(image), "label": np.int32(example.label)}
+    if example.box is not None:
+        view["box"] = crop.box(example.box)
+    if example.keypoints is not None:
+        view["keypoints"] = crop.keypoints(example.keypoints)
+    if example.foreground is not None:
+        view["foreground"] = crop.mask(example.foreground())
+    if example.part_labels is not None:
+        view["part_labels"] = crop.mask(example.part_labels())
+    return view
+
+
+def _prefetch(views: grain.MapDataset, batch_size: int, threads: int) -> Iterator[Batch]:
+    threads = threads or min(os.cpu_count() or 1, 32)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(2 * batch_size, threads))
+    with contextlib.closing(views.to_iter_dataset(options).batch(batch_size).__iter__()) as batches:
+        yield from batches

@@ -1,0 +1,14 @@
+"""The one exception that the command line shows as a line and not as a traceback."""
+
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the cause and the cure."""
+
+
+def some_of(names: Iterable[str], limit: int = 8) -> str:
+    """Lists names briefly enough for a one-line message."""
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
+    return ", ".join(ordered[:limit]) + rest

@@ -1,0 +1,51 @@
+"""Where the cache is, and how to write so that a failure leaves nothing half done."""
+
+import contextlib
+import json
+import os
+import pathlib
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import platformdirs
+from etils import epath
+
+from pdisco_jax.errors import UserError
+
+
+def as_path(path: epath.PathLike) -> epath.Path:
+    """Expands `~`, which a shell leaves alone in `--flag=~/folder`."""
+    return epath.Path(path).expanduser()
+
+
+def cache_dir() -> pathlib.Path:
+    chosen = os.environ.get("PDISCO_CACHE") or platformdirs.user_cache_dir("pdisco_jax")
+    return pathlib.Path(chosen).expanduser()
+
+
+@contextlib.contextmanager
+def atomically(destination: epath.Path) -> Iterator[epath.Path]:
+    """Yields a path for a file or folder, which becomes `destination` if the block succeeds."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    draft = destination.parent / f".{destination.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        yield draft
+        draft.replace(destination)
+    finally:
+        if draft.is_dir():
+            draft.rmtree()
+        elif draft.exists():
+            draft.unlink()
+
+
+def read_json(path: epath.Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore it from its source.") from error
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    with atomically(path) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n")

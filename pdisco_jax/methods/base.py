@@ -1,0 +1,93 @@
+"""What the shared step, loop and evaluation need from a method."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from ml_collections import ConfigDict
+
+from pdisco_jax.backbones.vit import ViT
+
+# Flat, with names like "backbone/block_0/qkv/kernel" and "head/prototypes".
+Params = dict[str, Any]
+Maps = Float[Array, "batch height width channels"]
+
+
+class Outputs(NamedTuple):
+    maps: Maps  # K parts, then the background
+    embeddings: Float[Array, "batch channels width"]
+    part_logits: Float[Array, "batch parts classes"]
+    logits: Float[Array, "batch classes"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A backbone and a method's head, as pure functions of flat parameters."""
+
+    backbone: ViT
+    head: nn.Module
+
+    def tokens(self, params: Params, images: Array) -> Array:
+        return _apply(self.backbone, "backbone", params, images)
+
+    def read_out(self, params: Params, tokens: Array, *draws: Array | None) -> Outputs:
+        return _apply(self.head, "head", params, tokens, *draws)
+
+    def __call__(self, params: Params, images: Array, *draws: Array | None) -> Outputs:
+        return self.read_out(params, self.tokens(params, images), *draws)
+
+    def init_head(self, key: PRNGKeyArray) -> Params:
+        return init_params(self.head, "head", key, (1, 1, 1, self.backbone.spec.width))
+
+    def cast_for_products(self, params: Params) -> Params:
+        """Rounds fixed backbone matrices once, which the products would otherwise do on every call."""
+        dtype = jnp.dtype(self.backbone.compute.precision)
+        return {
+            name: value.astype(dtype, copy=False) if _is_backbone_matrix(name) else value
+            for name, value in params.items()
+        }
+
+
+def init_params(module: nn.Module, scope: str, key: PRNGKeyArray, input_shape: tuple[int, ...]) -> Params:
+    variables = jax.jit(lambda key: module.init(key, jnp.zeros(input_shape)))(key)
+    return traverse_util.flatten_dict({scope: variables["params"]}, sep="/")
+
+
+def _apply(module: nn.Module, scope: str, params: Params, *inputs: Any) -> Any:
+    return module.apply({"params": traverse_util.unflatten_dict(params, sep="/")[scope]}, *inputs)
+
+
+def _is_backbone_matrix(name: str) -> bool:
+    return name.startswith("backbone/") and name.endswith("/kernel")
+
+
+class Method(abc.ABC):
+    """A head, and the way to train it."""
+
+    head_type: ClassVar[type[nn.Module]]
+
+    def __init__(self, config: ConfigDict, backbone: ViT, num_classes: int) -> None:
+        self.config = config
+        self.network = Network(backbone, self.make_head(num_classes))
+
+    @abc.abstractmethod
+    def make_head(self, num_classes: int) -> nn.Module: ...
+
+    @abc.abstractmethod
+    def parameter_group(self, name: str) -> str | None:
+        """The key in `optimizer.rates` that trains this parameter, or None if it is frozen."""
+
+    @abc.abstractmethod
+    def draw(self, key: PRNGKeyArray, index: Int[Array, ""]) -> Any:
+        """All that is random for the image at `index` of the global batch, given the step's key."""
+
+    @abc.abstractmethod
+    def loss(
+        self, params: Params, images: Array, labels: Array, draws: Any
+    ) -> tuple[Array, dict[str, Array]]:
+        """One device's loss and values to log, on normalised images. Their means over devices count."""

@@ -1,0 +1,1 @@
+"""PDiscoFormer (Aniraj, Dantas, Ienco and Marcos, ECCV 2024)."""

@@ -1,0 +1,66 @@
+"""Assigns tokens to parts, pools each part, and classifies by the parts."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from pdisco_jax.methods.base import Maps, Outputs
+
+# A TPU's default would round these products to bfloat16.
+FULL = jax.lax.Precision.HIGHEST
+
+Embeddings = Float[Array, "batch channels width"]
+
+
+def _uniform_by_width(key: PRNGKeyArray, shape: tuple[int, int]) -> Array:
+    bound = shape[-1] ** -0.5
+    return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
+
+
+class PartHead(nn.Module):
+    num_parts: int
+    num_classes: int
+    modulation: str = "layer_norm"  # "scale" is PDiscoNet's
+    gumbel: bool = True  # whether it was trained with noise
+    hard_maps: bool = False
+    temperature: float = 1.0
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: Float[Array, "batch height width features"],
+        noise: Maps | None = None,
+        dropout: Float[Array, "batch parts"] | None = None,
+    ) -> Outputs:
+        """`noise` is Gumbel(0, 1), and `dropout` is a factor for each part. Both are for training."""
+        _, height, width, features = tokens.shape
+        maps = self._assign(tokens, noise)
+        embeddings = self._modulate(
+            jnp.einsum("bhwk,bhwd->bkd", maps, tokens, precision=FULL) / (height * width)
+        )
+        parts = embeddings[:, :-1] if dropout is None else embeddings[:, :-1] * dropout[..., None]
+        classifier = self.param("classifier", nn.initializers.normal(0.02), (features, self.num_classes))
+        part_logits = jnp.matmul(parts, classifier, precision=FULL)
+        return Outputs(maps, embeddings, part_logits, part_logits.mean(axis=1))
+
+    def _assign(self, tokens: Array, noise: Maps | None) -> Maps:
+        prototypes = self.param("prototypes", _uniform_by_width, (self.num_parts + 1, tokens.shape[-1]))
+        # This is -|z - p|² without |z|², which is large and cancels in the softmax.
+        logits = 2 * jnp.matmul(tokens, prototypes.T, precision=FULL) - jnp.sum(prototypes**2, axis=-1)
+        if self.gumbel and noise is not None:
+            logits += noise
+        maps = jax.nn.softmax(logits / self.temperature)
+        if self.hard_maps:  # one-hot values with the soft maps' gradient
+            return jax.nn.one_hot(maps.argmax(-1), maps.shape[-1]) + (maps - jax.lax.stop_gradient(maps))
+        return maps
+
+    def _modulate(self, pooled: Embeddings) -> Embeddings:
+        if self.modulation == "none":
+            return pooled
+        scale = self.param("modulation_scale", nn.initializers.ones, pooled.shape[1:])
+        if self.modulation == "scale":
+            return pooled * scale
+        bias = self.param("modulation_bias", nn.initializers.zeros, pooled.shape[1:])
+        # The authors' code takes the statistics over all parts together; the paper reads as part by part.
+        return jax.nn.standardize(pooled, axis=(1, 2), epsilon=1e-5) * scale + bias

@@ -1,0 +1,1 @@
+"""Scores from maps, logits and annotations. Nothing here sees a model."""

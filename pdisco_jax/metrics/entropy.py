@@ -1,0 +1,20 @@
+"""How undecided the maps are."""
+
+from typing import Self
+
+from clu.metrics import Average
+from jax.scipy.special import entr
+
+from pdisco_jax.metrics.agreement import Maps, Valid
+from pdisco_jax.metrics.state import Scores, State
+
+
+class MapEntropy(State):
+    nats: Average
+
+    @classmethod
+    def of(cls, maps: Maps, valid: Valid) -> Self:
+        return cls(Average.from_model_output(entr(maps).sum(axis=-1).mean(axis=(1, 2)), mask=valid))
+
+    def compute(self) -> Scores:
+        return {"map_entropy": float(self.nats.compute())}

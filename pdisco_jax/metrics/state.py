@@ -1,0 +1,31 @@
+"""A metric is a small state: made from one batch on the devices, then merged and computed on the host."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from flax import struct
+
+Scores = dict[str, float]
+
+
+class State(struct.PyTreeNode):
+    def merge(self, other: Self) -> Self:
+        return jax.tree.map(np.add, self, other)
+
+    def compute(self) -> Scores:
+        raise NotImplementedError
+
+
+def total(batches: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Merges each batch's named states, ours or clu's, in 64 bits."""
+    merged: dict[str, Any] = {}
+    for states in batches:
+        for name, state in jax.tree.map(_widen, jax.device_get(states)).items():
+            merged[name] = merged[name].merge(state) if name in merged else state
+    return merged
+
+
+def _widen(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values, np.float64 if values.dtype.kind == "f" else np.int64)

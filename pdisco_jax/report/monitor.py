@@ -1,0 +1,88 @@
+"""Shows a run as it goes: a progress bar, a line for each epoch, `history.jsonl` and TensorBoard."""
+
+import json
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from etils import epath
+from PIL import Image
+from tensorboardX import SummaryWriter
+from tqdm import tqdm
+
+from pdisco_jax.files import atomically
+
+log = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(self, workdir: epath.Path, steps: range, steps_per_epoch: int, batch_size: int) -> None:
+        self._steps, self._steps_per_epoch, self._batch_size = steps, steps_per_epoch, batch_size
+        # What an interrupted run logged after its last checkpoint is about to be logged again.
+        self._history = workdir / "history.jsonl"
+        _cut_history(self._history, steps.start)
+        self._events = SummaryWriter(str(workdir), purge_step=steps.start + 1)
+        self._bar = tqdm(desc="Training", initial=steps.start, total=steps.stop, unit="step", disable=None)
+        self._clock: tuple[int, float] | None = None
+        self._latest: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+        self._events.close()
+
+    def step_done(self, step: int, logged: Mapping[str, np.ndarray]) -> None:
+        self._bar.update()
+        now = time.monotonic()
+        self._clock = since_step, since = self._clock or (step, now)  # the first step includes compiling
+        if not logged:
+            return
+        values = _scalars(logged)
+        if step > since_step:
+            values["train/images_per_second"] = (step - since_step) * self._batch_size / (now - since)
+        self._latest = values
+        self.record(step, values)
+        self._bar.set_postfix_str(self._summary())
+        if self._bar.disable or step % self._steps_per_epoch == 0:  # a log file has no bar
+            left = (self._steps.stop - step) * (now - since) / max(step - since_step, 1)
+            epoch, epochs = step / self._steps_per_epoch, self._steps.stop // self._steps_per_epoch
+            log.info(
+                "Epoch %.1f of %d: %s, %s left.", epoch, epochs, self._summary(), tqdm.format_interval(left)
+            )
+
+    def record(self, step: int, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            self._events.add_scalar(name, value, step)
+        with self._history.open("a") as history:
+            history.write(json.dumps({"step": step, "epoch": step / self._steps_per_epoch, **values}) + "\n")
+
+    def picture(self, step: int, name: str, picture: Image.Image) -> None:
+        self._events.add_image(name, np.asarray(picture), step, dataformats="HWC")
+        self._events.flush()
+
+    def _summary(self) -> str:
+        speed = self._latest.get("train/images_per_second")
+        return f"loss {self._latest['loss/total']:.3f}" + (f", {speed:.1f} images/s" if speed else "")
+
+
+def _scalars(logged: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """A vector has a value for each part, and then the background's."""
+    scalars = {name: float(value) for name, value in logged.items() if value.ndim == 0}
+    for name, value in logged.items():
+        if value.ndim:
+            channels = [*range(1, len(value)), "background"]
+            scalars |= {f"{name}/{channel}": x for channel, x in zip(channels, value.tolist(), strict=True)}
+    return scalars
+
+
+def _cut_history(path: epath.Path, last_step: int) -> None:
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    with atomically(path) as draft:
+        # A kill can leave the last line unfinished.
+        draft.write_text(
+            "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= last_step)
+        )

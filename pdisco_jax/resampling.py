@@ -1,0 +1,24 @@
+"""PyTorch's resizing rules as [out, in] matrices, for those that `jax.image` lacks."""
+
+import numpy as np
+
+
+def bilinear(size_in: int, size_out: int, align_corners: bool = False) -> np.ndarray:
+    source = np.linspace(0, size_in - 1, size_out) if align_corners else _centres(size_in, size_out)
+    distance = np.abs(source.clip(0, size_in - 1)[:, None] - np.arange(size_in))
+    return np.maximum(1 - distance, 0).astype(np.float32)
+
+
+def bicubic(size_in: int, size_out: int) -> np.ndarray:
+    """Keys' kernel with a = -0.75, replicated edges and no antialiasing."""
+    a = -0.75
+    source = _centres(size_in, size_out)[:, None]
+    taps = np.floor(source) + np.arange(-1, 3)
+    x = np.abs(source - taps)
+    weights = np.where(x <= 1, (a + 2) * x**3 - (a + 3) * x**2 + 1, a * (x**3 - 5 * x**2 + 8 * x - 4))
+    reads = taps.clip(0, size_in - 1)[..., None] == np.arange(size_in)
+    return np.einsum("ot,oti->oi", weights, reads).astype(np.float32)
+
+
+def _centres(size_in: int, size_out: int) -> np.ndarray:
+    return (np.arange(size_out) + 0.5) * size_in / size_out - 0.5

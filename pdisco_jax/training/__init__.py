@@ -1,0 +1,1 @@
+"""The sharded step, the loop round it, and evaluation."""

@@ -1,0 +1,40 @@
+"""The latest training state, kept with orbax."""
+
+from typing import Self
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from pdisco_jax.errors import UserError
+from pdisco_jax.training.step import TrainState
+
+
+class Checkpoints:
+    def __init__(self, folder: epath.Path) -> None:
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=ocp.checkpoint_managers.LatestN(1), cleanup_tmp_directories=True
+        )
+        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._manager.close()  # waits for a save in flight
+
+    def save(self, step: int, state: TrainState) -> None:
+        self._manager.save(step, args=ocp.args.StandardSave(state))
+
+    def restore(self, fresh: TrainState) -> TrainState:
+        """The latest state, on the devices that `fresh` is on, or `fresh` itself if there is none."""
+        if (step := self._manager.latest_step()) is None:
+            return fresh
+        target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), fresh)
+        try:
+            return self._manager.restore(step, args=ocp.args.StandardRestore(target))
+        except Exception as error:  # orbax wraps its storage errors in a plain Exception.
+            folder = self._manager.directory / str(step)
+            raise UserError(
+                f"Cannot read the checkpoint {folder} ({str(error)[:120]}). Restore it, or remove it to start again."
+            ) from error

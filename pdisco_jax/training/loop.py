@@ -1,0 +1,104 @@
+"""The one training loop."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from pdisco_jax import devices
+from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.pipeline import training_batches
+from pdisco_jax.errors import UserError
+from pdisco_jax.methods.base import Method, Params
+from pdisco_jax.metrics.state import total
+from pdisco_jax.training.checkpoints import Checkpoints
+from pdisco_jax.training.optimizer import make_optimizer
+from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
+
+# The host hears of a step only after queueing this many more, so the devices never wait for it.
+_STEPS_AHEAD = 3
+
+
+class Progress(NamedTuple):
+    step: int  # how many are done
+    logged: dict[str, np.ndarray]  # means since the last that had any
+    ends_epoch: bool  # if so, `Trainer.params` is at this step
+
+
+class Trainer:
+    def __init__(
+        self,
+        method: Method,
+        params: Params,
+        examples: Sequence[Example],
+        plan: BatchPlan,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self._config, self._examples, self._plan, self._checkpoints = (
+            method.config,
+            examples,
+            plan,
+            checkpoints,
+        )
+        self.steps_per_epoch = len(examples) // method.config.train.batch_size
+        self.total_steps = self.steps_per_epoch * method.config.train.epochs
+
+        optimizer = make_optimizer(method, self.steps_per_epoch)
+        trained, frozen = split_params(method, params)
+        self._frozen = devices.place(method.network.cast_for_products(frozen), plan.mesh)
+        self._state = checkpoints.restore(initial_state(method, optimizer, trained, plan.mesh))
+        self._step = make_step(method, optimizer, plan.mesh)
+        self.first_step = int(self._state.step)
+
+    @property
+    def trained(self) -> Params:
+        return self._state.average or self._state.params
+
+    @property
+    def params(self) -> Params:
+        """On the devices, and valid until the next step."""
+        return self._frozen | self.trained
+
+    def run(self) -> Iterator[Progress]:
+        """Trains from the latest checkpoint to the end, and yields as each step finishes."""
+        config = self._config
+        if self.first_step == self.total_steps:
+            return
+        batches = training_batches(
+            self._examples,
+            size=config.data.image_size,
+            batch_size=config.train.batch_size,
+            seed=config.seed,
+            steps=range(self.first_step, self.total_steps),
+            threads=config.data.threads,
+        )
+        queued: collections.deque[tuple[int, dict]] = collections.deque()
+        unlogged: list[dict] = []
+        for step, batch in enumerate(batches, start=self.first_step + 1):
+            self._state, metrics = self._step(self._state, self._frozen, self._plan.place(batch))
+            queued.append((step, metrics))
+            while len(queued) > (0 if self._saves_at(step) else _STEPS_AHEAD):
+                done, metrics = queued.popleft()
+                unlogged.append(jax.block_until_ready(metrics))
+                logged = {}
+                if done % config.train.log_every == 0 or self._saves_at(done):
+                    logged, unlogged = _finite_means(unlogged, done), []
+                yield Progress(done, logged, done % self.steps_per_epoch == 0)
+            if self._saves_at(step):
+                self._checkpoints.save(step, self._state)
+
+    def _saves_at(self, step: int) -> bool:
+        every = self._config.train.checkpoint_every
+        return step % self.steps_per_epoch == 0 or (every > 0 and step % every == 0)
+
+
+def _finite_means(steps: list[dict], step: int) -> dict[str, np.ndarray]:
+    means = {name: average.compute() for name, average in total(steps).items()}
+    if broken := [name for name, mean in means.items() if not np.isfinite(mean).all()]:
+        raise UserError(
+            f"Training diverged by step {step}: {', '.join(broken)} not finite. "
+            "Nothing from then on was saved. Lower optimizer.rates."
+        )
+    return means

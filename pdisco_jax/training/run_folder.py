@@ -1,0 +1,39 @@
+"""A run's folder belongs to one recipe, one backbone and one training set."""
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from pdisco_jax.config import FREE_TO_CHANGE, default_config, flatten
+from pdisco_jax.errors import UserError
+from pdisco_jax.files import write_json
+from pdisco_jax.weights.model import CONFIG_FILE, FORMAT_VERSION, read_versioned
+
+
+def claim(workdir: epath.Path, config: ConfigDict, fingerprints: dict[str, str]) -> None:
+    """Records what the run is, or checks that the run already there is the same."""
+    record = workdir / CONFIG_FILE
+    if not record.exists():
+        if taken := [name for name in ("checkpoints", "model", "metrics.json") if (workdir / name).exists()]:
+            raise UserError(
+                f"{workdir} has a {taken[0]} that is not from a run of ours. Choose another --workdir."
+            )
+        write_json(
+            record, {"format_version": FORMAT_VERSION, "config": config.to_dict(), "sha256": fingerprints}
+        )
+        return
+
+    stored = read_versioned(record)
+    if "config" not in stored:
+        raise UserError(f"{workdir} holds a model and not a run. Choose another --workdir.")
+    # A setting that the run's release did not have yet was at its default.
+    before = dict(flatten(default_config())) | dict(flatten(stored["config"]))
+    changes = [
+        f"{key} was {before[key]} and is now {value}"
+        for key, value in flatten(config)
+        if key not in FREE_TO_CHANGE and before[key] != value
+    ]
+    changes += [
+        f"its {name} differs" for name, digest in stored["sha256"].items() if fingerprints[name] != digest
+    ]
+    if changes:
+        raise UserError(f"{workdir} holds another run: {'; '.join(changes)}. Choose another --workdir.")

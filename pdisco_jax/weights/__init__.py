@@ -1,0 +1,1 @@
+"""Models on disk: our folder, and PyTorch's layouts."""

@@ -1,0 +1,91 @@
+"""A trained model, and the folder that holds it whole."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import flax.linen as nn
+import numpy as np
+from etils import epath
+
+from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.backbones.vit import ViT, ViTSpec
+from pdisco_jax.data.transforms import Normalisation
+from pdisco_jax.errors import UserError
+from pdisco_jax.files import atomically, read_json, write_json
+from pdisco_jax.methods import METHODS
+from pdisco_jax.methods.base import Network, Params
+from pdisco_jax.weights.tensors import WEIGHTS_FILE, read_tensors, write_tensors
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    method: str
+    backbone: ViTSpec
+    head: nn.Module
+    params: Params = dataclasses.field(repr=False)
+    class_names: tuple[str, ...] | None = None  # the authors' checkpoints have none
+    normalisation: Normalisation = dataclasses.field(default_factory=Normalisation)
+
+    def network(self, compute: Compute) -> Network:
+        return Network(ViT(self.backbone, compute), self.head)
+
+
+def save_model(model: Model, folder: epath.Path) -> None:
+    head_fields = (
+        field.name for field in dataclasses.fields(model.head) if field.name not in ("parent", "name")
+    )
+    description = {
+        "format_version": FORMAT_VERSION,
+        "method": model.method,
+        "backbone": {"kind": "vit", **dataclasses.asdict(model.backbone)},
+        "head": {name: getattr(model.head, name) for name in head_fields},
+        "preprocessing": {"image_size": model.backbone.image_size, **dataclasses.asdict(model.normalisation)},
+        "class_names": model.class_names,
+    }
+    with atomically(folder) as draft:
+        draft.mkdir()
+        write_tensors(draft / WEIGHTS_FILE, model.params)
+        write_json(draft / CONFIG_FILE, description)
+
+
+def read_model(folder: epath.Path) -> Model:
+    description = read_versioned(folder / CONFIG_FILE)
+    try:
+        backbone = {name: value for name, value in description["backbone"].items() if name != "kind"}
+        preprocessing, names = description["preprocessing"], description["class_names"]
+        return Model(
+            description["method"],
+            ViTSpec(**backbone),
+            METHODS[description["method"]].head_type(**description["head"]),
+            read_tensors(folder / WEIGHTS_FILE),
+            names and tuple(names),
+            Normalisation(tuple(preprocessing["mean"]), tuple(preprocessing["std"])),
+        )
+    except (KeyError, TypeError) as error:
+        raise UserError(
+            f"{folder / CONFIG_FILE} does not describe a model that this release knows ({error})."
+        ) from error
+
+
+def read_versioned(path: epath.Path) -> dict[str, Any]:
+    description = read_json(path)
+    if not isinstance(description, dict) or "format_version" not in description:
+        raise UserError(f"{path} was not written by pdisco_jax. Give another folder.")
+    if description["format_version"] != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {description['format_version']}, and this release reads "
+            f"version {FORMAT_VERSION}. Upgrade pdisco_jax."
+        )
+    return description
+
+
+def fingerprint(params: Params) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(params):
+        digest.update(f"{name}{params[name].shape}".encode())
+        digest.update(np.ascontiguousarray(params[name], np.float32))
+    return digest.hexdigest()

@@ -1,0 +1,36 @@
+"""Tests run on four CPU devices, unless PDISCO_TEST_ACCELERATOR is set."""
+
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+if not os.environ.get("PDISCO_TEST_ACCELERATOR"):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("accelerator") and not os.environ.get("PDISCO_TEST_ACCELERATOR"):
+        pytest.skip("needs a GPU or a TPU: make test-accelerator")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests leave the user's cache alone, and share the programs that they compile."""
+    from pdisco_jax import devices
+
+    os.environ["PDISCO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    devices.keep_compiled_programs()
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("PDISCO_TEST_DATA")):
+        pytest.skip("needs real images: set PDISCO_TEST_DATA")
+    return Path(folder)
