@@ -75,7 +75,7 @@ def _override(config: ConfigDict, values: Mapping[str, Any]) -> None:
             close = difflib.get_close_matches(key, current, n=1)
             cure = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists the keys."
             raise UserError(f"Unknown config key {key}. {cure}")
-        config[key] = _parse(key, str(value), type(current[key]))
+        config.update_from_flattened_dict({key: _parse(key, str(value), type(current[key]))})
 
 
 def _parse(key: str, text: str, kind: type) -> Any:
