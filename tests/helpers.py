@@ -1,11 +1,14 @@
 """The authors' tiny model, and small ways to build and run things."""
 
+import dataclasses
 import functools
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
-from safetensors.numpy import load_file
+from jax.experimental.pallas.ops.tpu import splash_attention
+from safetensors.numpy import load_file, save_file
 
 from pdisco_jax import devices
 from pdisco_jax.backbones.compute import Compute
@@ -13,7 +16,9 @@ from pdisco_jax.backbones.vit import ViT
 from pdisco_jax.config import default_config
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
 from pdisco_jax.training.step import BY_PASS, BatchPlan, gradients, split_params
+from pdisco_jax.weights import authors, dinov2
 from pdisco_jax.weights.loading import load_model
+from pdisco_jax.weights.tensors import locate, read_tensors
 
 DATA = Path(__file__).parent / "data"
 TINY = DATA / "pdiscoformer_tiny.safetensors"
@@ -21,12 +26,43 @@ VIT_SMALL = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
 
 
 @functools.cache
-def tiny_model():
-    return load_model(str(TINY))
+def tiny_model(image_size=98):
+    model = load_model(str(TINY))
+    backbone, params = dinov2.resize(model.backbone, model.params, image_size)
+    return dataclasses.replace(model, backbone=backbone, params=params)
 
 
 def tiny_backbone_tensors():
     return {key: x for key, x in load_file(TINY).items() if not key.startswith(("fc_", "modulation"))}
+
+
+def cub10_tensors():
+    """The checkpoint of a real run by the authors' code."""
+    return read_tensors(locate(VIT_SMALL)) | load_file(DATA / "pdiscoformer_cub10.safetensors")
+
+
+@functools.cache
+def cub10_model():
+    return authors.from_torch(cub10_tensors())
+
+
+def tiny_settings(folder):
+    """A run of two epochs of eight steps on the drawn creatures, with the tiny backbone saved in `folder`."""
+    backbone = folder / "backbone.safetensors"
+    save_file(tiny_backbone_tensors(), backbone)
+    return {
+        "data.name": "creatures",
+        "data.image_size": 56,
+        "model.backbone": str(backbone),
+        "model.num_parts": 3,
+        "train.epochs": 2,
+        "train.batch_size": 16,
+        "train.group_size": 4,
+    }
+
+
+def tiny_config(folder, settings=None):
+    return make_config(tiny_settings(folder) | (settings or {}))
 
 
 def make_config(settings):
@@ -56,6 +92,12 @@ def sharded_gradients(method, params, batch):
     function = devices.per_device(functools.partial(gradients, method), plan.mesh, specs, devices.REPLICATED)
     frozen = method.network.cast_for_products(frozen)
     return jax.device_get(jax.jit(function)(trained, frozen, plan.place(batch), jax.random.key(0)))
+
+
+def interpreted_tpu_kernel():
+    """`force_tpu_interpret_mode` runs on host callbacks, which deadlock with more devices than cores."""
+    interpreted = functools.partial(splash_attention.make_splash_mha_single_device, interpret=True)
+    return mock.patch.object(splash_attention, "make_splash_mha_single_device", interpreted)
 
 
 def assert_close(actual, expected, atol):

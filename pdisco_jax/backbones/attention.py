@@ -47,13 +47,13 @@ def cudnn_attention(query: Heads, key: Heads, value: Heads) -> Heads:
 def pallas_attention(query: Heads, key: Heads, value: Heads) -> Heads:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-    _, length, heads, _ = query.shape
+    batch, length, heads, _ = query.shape
     # Tiles are multiples of 128 up to 512: 261 tokens take one of 384, and 1,374 take three of 512.
     tiles = math.ceil(length / 512)
     tile = 128 * math.ceil(length / tiles / 128)
     padded = tiles * tile
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.FullMask((padded, padded))] * heads),
+        splash.MultiHeadMask([splash.FullMask((padded, padded))] * (batch * heads)),
         block_sizes=splash.BlockSizes(
             block_q=tile,
             block_kv=tile,
@@ -64,9 +64,13 @@ def pallas_attention(query: Heads, key: Heads, value: Heads) -> Heads:
         ),
     )
     is_real = jnp.asarray(np.arange(padded) < length, jnp.int32)
-    attend = jax.vmap(lambda *inputs: kernel(*inputs, segment_ids=splash.SegmentIds(is_real, is_real)))
-    inputs = (_pad_tokens(x, padded).swapaxes(1, 2) for x in (query * HEAD_SIZE**-0.5, key, value))
-    return attend(*inputs).swapaxes(1, 2)[:, :length]
+    # The kernel has no batch axis, so every image's heads are laid side by side.
+    inputs = (
+        _pad_tokens(x, padded).swapaxes(1, 2).reshape(-1, padded, HEAD_SIZE)
+        for x in (query * HEAD_SIZE**-0.5, key, value)
+    )
+    mixed = kernel(*inputs, segment_ids=splash.SegmentIds(is_real, is_real))
+    return mixed.reshape(batch, heads, padded, HEAD_SIZE).swapaxes(1, 2)[:, :length]
 
 
 def _pad_tokens(x: Heads, length: int) -> Heads:

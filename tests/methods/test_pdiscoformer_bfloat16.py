@@ -1,0 +1,37 @@
+"""bfloat16 against float32, with a trained ViT-S on real birds."""
+
+import jax
+import numpy as np
+import pytest
+
+from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.data.pipeline import evaluation_batches
+from pdisco_jax.data.sources import open_dataset
+from pdisco_jax.data.transforms import Normalisation
+from tests.helpers import cosine, cub10_model, method_for, sharded_gradients
+
+PRECISIONS = Compute("float32"), Compute("bfloat16")
+
+
+@pytest.fixture(scope="module")
+def birds(real_data):
+    examples = open_dataset(str(real_data / "cub10")).test[::37]
+    batch = next(evaluation_batches(examples, size=224, batch_size=8))
+    return {"image": batch["image"], "label": batch["label"]}
+
+
+def test_cells_keep_their_part(birds):
+    model, images = cub10_model(), Normalisation()(birds["image"])
+    exact, rounded = (jax.jit(model.network(x))(model.params, images).maps.argmax(-1) for x in PRECISIONS)
+    assert len(np.unique(exact)) == 9
+    assert np.mean(exact == rounded) >= 0.98
+
+
+def test_gradients_keep_their_direction(birds):
+    model, batch = cub10_model(), {name: x[:4] for name, x in birds.items()}
+    settings = {"train.batch_size": 4, "train.group_size": 4, "train.num_devices": 1}
+    exact, rounded = (
+        sharded_gradients(method_for(model, settings, x), model.params, batch)[0] for x in PRECISIONS
+    )
+    cosines = {name: cosine(exact[name], rounded[name]) for name in exact}
+    assert min(cosines.values()) >= 0.99, cosines

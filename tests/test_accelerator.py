@@ -1,0 +1,50 @@
+"""What only a GPU or a TPU can show. These need no data and no network."""
+
+import jax
+import numpy as np
+import pytest
+
+from pdisco_jax.backbones.compute import Compute, choose_compute
+from pdisco_jax.run import train_and_evaluate
+from tests.helpers import (
+    assert_trees_close,
+    cosine,
+    method_for,
+    random_batch,
+    sharded_gradients,
+    tiny_config,
+    tiny_model,
+)
+from tests.methods.test_pdiscoformer_oracle import BATCH, ORACLE, SETTINGS, WithOracleDraws
+
+pytestmark = pytest.mark.accelerator
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [(261, 6), (261, 12), (1374, 12)])
+def test_the_fused_kernel_passes_its_check(tokens, heads):
+    expected = {"gpu": "cudnn", "tpu": "pallas"}[jax.default_backend()]
+    assert choose_compute("auto", "auto", tokens=tokens, heads=heads) == Compute("bfloat16", expected)
+
+
+def test_float32_gives_the_authors_losses():
+    method = method_for(tiny_model(), SETTINGS | {"train.num_devices": 1}, method_type=WithOracleDraws)
+    _, logged = sharded_gradients(method, tiny_model().params, BATCH)
+    expected = {name: value for name, value in ORACLE.items() if name.startswith("loss/")}
+    assert_trees_close({name: logged[name] for name in expected}, expected, 1e-4)
+
+
+@pytest.mark.parametrize("image_size", [224, 518])
+def test_the_tuned_step_on_all_devices_follows_float32_on_one(image_size):
+    model, batch_size = tiny_model(image_size), 2 * jax.device_count()
+    settings, batch = {"train.batch_size": batch_size, "train.group_size": 2}, random_batch(model, batch_size)
+    tuned = choose_compute("auto", "auto", tokens=model.backbone.tokens, heads=model.backbone.heads)
+    grads, _ = sharded_gradients(method_for(model, settings, tuned), model.params, batch)
+    exact, _ = sharded_gradients(method_for(model, settings | {"train.num_devices": 1}), model.params, batch)
+    assert min(cosine(grads[name], exact[name]) for name in exact) > 0.99
+
+
+def test_a_whole_run(tmp_path):
+    batch_size = 4 * jax.device_count()
+    scores = train_and_evaluate(tiny_config(tmp_path, {"train.batch_size": batch_size}), tmp_path / "run")
+    assert scores["images"] == 64
+    assert np.isfinite([scores["nmi"], scores["keypoint_error"]]).all()
