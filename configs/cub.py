@@ -2,7 +2,8 @@
 
     pdisco train --config=cub
 
-The paper reports, at K = 8: keypoint error 5.99, NMI 69.87, ARI 43.49, top-1 88.79. It also uses K = 4 and 16.
+The paper reports, at K = 8: keypoint error 5.99, NMI 69.87, ARI 43.49, top-1 88.79.
+It also uses K = 4 and 16.
 """
 
 from ml_collections import ConfigDict

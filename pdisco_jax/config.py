@@ -22,6 +22,8 @@ def default_config() -> ConfigDict:
             "dir": "",
             "name": "",  # what to download or draw when there is no folder
             "image_size": 224,
+            "train_on_validation": False,
+            "validation_fraction": 0.0,  # of each class's training images
             "threads": 0,  # 0: one for each core
         },
         "model": {
@@ -33,6 +35,7 @@ def default_config() -> ConfigDict:
             "gumbel": True,
             "hard_maps": False,
             "temperature": 1.0,
+            "enlargement": 1,
             "precision": "auto",
             "attention": "auto",
         },
@@ -94,6 +97,7 @@ CHOICES = {
 }
 _POSITIVE = {
     "data.image_size",
+    "model.enlargement",
     "model.num_parts",
     "model.temperature",
     "optimizer.clip_norm",
@@ -106,6 +110,8 @@ _POSITIVE = {
 _BELOW = {
     "seed": 2**32,
     "data.image_size": MAX_IMAGE_SIZE + 1,
+    "data.validation_fraction": 1,
+    "model.enlargement": PATCH_SIZE + 1,
     "model.num_parts": MAX_PARTS + 1,
     "model.part_dropout": 1,
     "optimizer.average_decay": 1,
@@ -124,13 +130,17 @@ def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Itera
 
 def check_config(config: ConfigDict) -> None:
     for key, value in flatten(config):
-        if key in CHOICES and value not in CHOICES[key]:
-            raise UserError(f"{key} is {value!r}. Choose from {', '.join(CHOICES[key])}.")
-        if isinstance(value, int | float):
-            _check_range(key, value)
+        check_setting(key, value)
     _check_image_size(config.data.image_size)
     if config.optimizer.warmup_epochs >= config.train.epochs:
         raise UserError(f"optimizer.warmup_epochs must be less than train.epochs ({config.train.epochs}).")
+
+
+def check_setting(key: str, value: Any) -> None:
+    if key in CHOICES and value not in CHOICES[key]:
+        raise UserError(f"{key} is {value!r}. Choose from {', '.join(CHOICES[key])}.")
+    if isinstance(value, int | float):
+        _check_range(key, value)
 
 
 def _check_range(key: str, value: float) -> None:

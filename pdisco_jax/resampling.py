@@ -1,6 +1,15 @@
-"""PyTorch's resizing rules as [out, in] matrices, for those that `jax.image` lacks."""
+"""PyTorch's resizing rules as [out, in] matrices, since `jax.image` lacks some of them."""
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
+
+
+def enlarge(
+    squares: Float[Array, "batch side side channels"], size: int, align_corners: bool = False
+) -> Float[Array, "batch size size channels"]:
+    weights = bilinear(squares.shape[1], size, align_corners)
+    return jnp.einsum("yh,bhwk,xw->byxk", weights, squares, weights, precision="highest")
 
 
 def bilinear(size_in: int, size_out: int, align_corners: bool = False) -> np.ndarray:

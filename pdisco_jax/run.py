@@ -1,5 +1,6 @@
 """A whole run: from a config to a model and its scores."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -7,18 +8,19 @@ from typing import Any
 import jax
 from etils import epath
 from ml_collections import ConfigDict
+from PIL import Image
 
 from pdisco_jax import devices
 from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.backbones.vit import ViT, ViTSpec
 from pdisco_jax.config import check_config
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.sources import open_dataset
+from pdisco_jax.data.sources import open_configured
 from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path, atomically, write_json
 from pdisco_jax.methods import METHODS
-from pdisco_jax.methods.base import Method
+from pdisco_jax.methods.base import Method, Params
 from pdisco_jax.report.monitor import Monitor
 from pdisco_jax.report.overlays import contact_sheet
 from pdisco_jax.training import run_folder
@@ -28,7 +30,7 @@ from pdisco_jax.training.loop import Trainer
 from pdisco_jax.training.step import BatchPlan, random_key
 from pdisco_jax.weights import dinov2
 from pdisco_jax.weights.loading import load_backbone
-from pdisco_jax.weights.model import Model, fingerprint, save_model
+from pdisco_jax.weights.model import MODEL_FOLDER, Model, fingerprint, save_model
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ def train_and_evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str,
     spec, params = dinov2.resize(spec, params, config.data.image_size)
     method = make_method(config, spec, len(dataset.class_names))
     params |= method.network.init_head(random_key(config.seed, "head"))
-    evaluator = Evaluator(method.network, Normalisation(), plan.mesh, config.train.batch_size // plan.passes)
+    evaluator = Evaluator(method.network, Normalisation(), plan.mesh)
     log.info(
         "Training on %d images of %d classes, on %s, in %s.",
         *(len(dataset.train), len(dataset.class_names), devices.describe(plan.mesh), workdir),
@@ -59,17 +61,18 @@ def train_and_evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str,
         trainer = Trainer(method, params, dataset.train, plan, checkpoints)
         _train(trainer, evaluator, dataset, config, workdir)
 
-    if not (workdir / "model").exists():
+    if not (workdir / MODEL_FOLDER).exists():
         params |= jax.device_get(trainer.trained)
         save_model(
-            Model(config.method, spec, method.network.head, params, dataset.class_names), workdir / "model"
+            Model(config.method, spec, method.network.head, params, dataset.class_names),
+            workdir / MODEL_FOLDER,
         )
     scores = evaluator.evaluate(trainer.params, dataset)
     write_json(workdir / "metrics.json", scores)
     with atomically(workdir / "parts.png") as draft, draft.open("wb") as file:
-        contact_sheet(*evaluator.maps(trainer.params, _spread(dataset.test))).save(file, "PNG")
+        _picture(evaluator, trainer.params, dataset.test).save(file, "PNG")
     log.info(
-        "The model is in %s, and a picture of its parts in %s.", workdir / "model", workdir / "parts.png"
+        "The model is in %s, and a picture of its parts in %s.", workdir / MODEL_FOLDER, workdir / "parts.png"
     )
     return scores
 
@@ -83,7 +86,7 @@ def make_method(config: ConfigDict, spec: ViTSpec, num_classes: int) -> Method:
 
 
 def _open_data(config: ConfigDict) -> Dataset:
-    dataset = open_dataset(config.data.dir, config.data.name)
+    dataset = open_configured(config.data)
     dataset.split("test")  # its absence should not wait until training has ended
     if (images := len(dataset.split("train"))) < config.train.batch_size:
         raise UserError(
@@ -98,15 +101,20 @@ def _train(
     steps = range(trainer.first_step, trainer.total_steps)
     if steps.start:
         log.info("Resuming after step %d of %d.", steps.start, steps.stop)
-    pictured = _spread(dataset.validation or dataset.train)
     with Monitor(workdir, steps, trainer.steps_per_epoch, config.train.batch_size) as monitor:
         for step, logged, ends_epoch in trainer.run():
             monitor.step_done(step, logged)
             if ends_epoch:
-                monitor.picture(step, "parts", contact_sheet(*evaluator.maps(trainer.params, pictured)))
+                pictured = dataset.validation or dataset.train
+                monitor.picture(step, "parts", _picture(evaluator, trainer.params, pictured))
+            if ends_epoch and dataset.validation:
+                # Keypoint error needs a pass over the training images, so it waits for the end.
+                without_training = dataclasses.replace(dataset, train=())
+                monitor.validated(step, evaluator.evaluate(trainer.params, without_training, "validation"))
 
 
-def _spread(examples: Sequence[Example]) -> list[Example]:
-    """A few examples from across the classes."""
+def _picture(evaluator: Evaluator, params: Params, examples: Sequence[Example]) -> Image.Image:
+    """The parts of a few examples from across the classes."""
     ordered = sorted(examples, key=lambda example: example.label)
-    return ordered[:: max(len(ordered) // _PICTURED, 1)][:_PICTURED]
+    chosen = ordered[:: max(len(ordered) // _PICTURED, 1)][:_PICTURED]
+    return contact_sheet([example.image.decode() for example in chosen], evaluator.maps(params, chosen))

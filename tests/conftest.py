@@ -34,3 +34,32 @@ def real_data():
     if not (folder := os.environ.get("PDISCO_TEST_DATA")):
         pytest.skip("needs real images: set PDISCO_TEST_DATA")
     return Path(folder)
+
+
+@pytest.fixture
+def pdisco(capsys):
+    """Runs a command that must succeed, and returns what it printed."""
+    from pdisco_jax import cli
+
+    def run(*words):
+        status = cli.main([str(word) for word in words])
+        printed = capsys.readouterr()
+        assert status == 0, printed.err
+        return printed.out
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that must fail with one line, and returns that line."""
+    from pdisco_jax import cli
+
+    def run(*words):
+        capsys.readouterr()
+        status = cli.main([str(word) for word in words])
+        printed = capsys.readouterr()
+        assert (status, printed.out, len(printed.err.splitlines())) == (1, "", 1), printed.err
+        return printed.err
+
+    return run

@@ -61,6 +61,10 @@ def tiny_settings(folder):
     }
 
 
+def as_flags(settings):
+    return [f"--config.{key}={value}" for key, value in settings.items()]
+
+
 def tiny_config(folder, settings=None):
     return make_config(tiny_settings(folder) | (settings or {}))
 

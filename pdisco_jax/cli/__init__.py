@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pdisco_jax.cli import options, train
+from pdisco_jax.cli import convert, download, evaluate, options, train
 from pdisco_jax.errors import UserError
 
-COMMANDS = {"train": train}
+COMMANDS = {"train": train, "evaluate": evaluate, "convert": convert, "download": download}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,11 +1,38 @@
 """Options that several commands share."""
 
-from collections.abc import Sequence
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from pdisco_jax.config import CHOICES
 from pdisco_jax.errors import UserError
 
 CONFIG_HELP = "a .py file or a bundled name, with variants after a colon: cub, cub:frozen, configs/demo.py"
+MODEL_HELP = "a run, a model folder, a PyTorch checkpoint or a Hugging Face id"
 OVERRIDES_HELP = "Any setting can be given as --config.KEY=VALUE, such as --config.model.num_parts=16."
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if not whole_number(text):
+        raise argparse.ArgumentTypeError("it must be above 0")
+    return int(text)
+
+
+def add_hardware_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--num-devices", type=whole_number, default=0, help="(default: all)")
+    parser.add_argument("--precision", choices=CHOICES["model.precision"], default="auto")
+    parser.add_argument("--attention", choices=CHOICES["model.attention"], default="auto")
+
+
+def as_table(scores: Mapping[str, Any]) -> str:
+    cells = {name: f"{value:.2f}" if isinstance(value, float) else value for name, value in scores.items()}
+    return "\n".join(f"{name:<16}{cell:>10}" for name, cell in cells.items())
 
 
 def take_overrides(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:

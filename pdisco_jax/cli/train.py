@@ -1,7 +1,6 @@
 """Train a model, or resume a run."""
 
 import argparse
-import json
 
 from pdisco_jax.cli import options
 
@@ -22,6 +21,5 @@ def run(args: argparse.Namespace) -> None:
 
     from pdisco_jax.run import train_and_evaluate
 
-    print(
-        json.dumps(train_and_evaluate(config, args.workdir or default_workdir(args.config, config)), indent=2)
-    )
+    scores = train_and_evaluate(config, args.workdir or default_workdir(args.config, config))
+    print(options.as_table(scores))

@@ -5,7 +5,8 @@ import functools
 import numpy as np
 from etils import epath
 
-from pdisco_jax.data.dataset import Dataset, Example, read_image, require_files
+from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.images import ImageFile, require_files
 from pdisco_jax.data.tables import Table, flag, in_id_order, number
 
 
@@ -29,7 +30,7 @@ def read(root: epath.Path) -> Dataset:
         image: Example(
             name=files[image],
             label=labels[classes[image]],
-            image=functools.partial(read_image, paths[image]),
+            image=ImageFile.at(paths[image]),
             box=boxes[image],
             keypoints=keypoints.get(image),
             foreground=functools.partial(_read_mask, masks[image]) if masks else None,
@@ -63,4 +64,4 @@ def _find_masks(root: epath.Path, files: Table) -> dict[str, epath.Path]:
 
 
 def _read_mask(path: epath.Path) -> np.ndarray:
-    return np.asarray(read_image(path, "L")) > 200  # grey levels count the annotators who agreed
+    return np.asarray(ImageFile.at(path).decode("L")) > 200  # grey levels count the annotators who agreed

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.images import ImageFile
 
 SIZE = 224
 KEYPOINTS = {
@@ -53,13 +55,13 @@ class Creature:
         return Example(
             name,
             self.label,
-            self.image,
+            ImageFile(name, self.encoded),
             box=[*outline.min(axis=0), *np.ptp(outline, axis=0)],
             keypoints=np.column_stack([points, np.ones(len(points))]),
             foreground=self.mask,
         )
 
-    def image(self) -> Image.Image:
+    def encoded(self) -> bytes:
         rng = np.random.default_rng([*self.seed, 1])
         haze = rng.uniform(150, 220, 3) + rng.normal(0, 12, (4, 4, 1))
         canvas = Image.fromarray(haze.clip(0, 255).astype(np.uint8))
@@ -67,7 +69,8 @@ class Creature:
         for points, colour in self._shapes():
             corners = (self._to_pixels(points) * _SUPERSAMPLING).ravel().tolist()
             ImageDraw.Draw(canvas).polygon(corners, colour, _OUTLINE)
-        return canvas.reduce(_SUPERSAMPLING)
+        canvas.reduce(_SUPERSAMPLING).save(file := io.BytesIO(), "PPM")
+        return file.getvalue()
 
     def mask(self) -> np.ndarray:
         canvas = Image.new("1", (SIZE, SIZE))

@@ -1,16 +1,17 @@
 """What every reader gives. Pixels and masks are read only when they are asked for."""
 
+import collections
 import dataclasses
 import hashlib
-import io
 import json
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
 
 import numpy as np
-from etils import epath
-from PIL import Image
 
-from pdisco_jax.errors import UserError
+from pdisco_jax.data.images import ImageFile
+from pdisco_jax.errors import UserError, some_of
 
 SPLITS = ("train", "validation", "test")
 
@@ -21,7 +22,7 @@ class Example:
 
     name: str
     label: int
-    image: Callable[[], Image.Image]  # RGB
+    image: ImageFile
     box: Sequence[float] | None = None  # x, y, width, height
     keypoints: np.ndarray | None = None  # a row of x, y, visible for each
     foreground: Callable[[], np.ndarray] | None = None  # boolean
@@ -43,25 +44,49 @@ class Dataset:
         return examples
 
     def fingerprint(self) -> str:
-        """Tells one training set from another, wherever its folder lies."""
-        listing = [self.class_names, [(example.name, example.label) for example in self.train]]
+        """Tells one training set from another by its content, wherever its folder lies."""
+        listing = [self.class_names, [example.label for example in self.train], digest_of_images(self.train)]
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
 
+    def with_validation_in_training(self) -> Self:
+        return dataclasses.replace(self, train=[*self.train, *self.validation], validation=())
 
-def decode_image(encoded: bytes, name: str, mode: str = "RGB") -> Image.Image:
-    """Ignores EXIF orientation, since annotations refer to the stored pixels."""
-    try:
-        return Image.open(io.BytesIO(encoded)).convert(mode)
-    except OSError as error:
-        reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UserError(f"Cannot read {name} ({reason}). Restore it from its source.") from error
+    def with_held_out(self, fraction: float) -> Self:
+        """Moves a share of each class from training to validation. Every seed gets the same images."""
+        by_class = collections.defaultdict(list)
+        for index, example in enumerate(self.train):
+            by_class[example.label].append(index)
+        rng, held = np.random.default_rng(0), set[int]()
+        for indices in by_class.values():
+            count = min(max(round(fraction * len(indices)), 1), len(indices) - 1)
+            held.update(rng.choice(indices, count, replace=False).tolist())
+        return dataclasses.replace(
+            self,
+            train=[example for index, example in enumerate(self.train) if index not in held],
+            validation=[*self.validation, *(self.train[index] for index in sorted(held))],
+        )
+
+    def with_classes(self, names: Sequence[str]) -> Self:
+        """Numbers the classes as a model with these names does."""
+        if tuple(names) == self.class_names:
+            return self
+        labels = {name: label for label, name in enumerate(names)}
+        if unknown := set(self.class_names) - labels.keys():
+            raise UserError(
+                f"The model does not know the data's classes {some_of(unknown, 3)}. "
+                f"Its own are {some_of(names, 3)}. Give the data set that it was trained on."
+            )
+
+        def relabel(example: Example) -> Example:
+            return dataclasses.replace(example, label=labels[self.class_names[example.label]])
+
+        train, validation, test = (list(map(relabel, getattr(self, split))) for split in SPLITS)
+        return dataclasses.replace(
+            self, class_names=tuple(names), train=train, validation=validation, test=test
+        )
 
 
-def read_image(path: epath.Path, mode: str = "RGB") -> Image.Image:
-    return decode_image(path.read_bytes(), str(path), mode)
-
-
-def require_files(paths: Sequence[epath.Path], listed_in: epath.Path) -> None:
-    if missing := [path for path in paths if not path.exists()]:
-        others = f", as are {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise UserError(f"{listed_in} names {missing[0]}, which is missing{others}. Unpack the data again.")
+def digest_of_images(examples: Sequence[Example]) -> str:
+    with ThreadPoolExecutor() as pool:
+        digests = pool.map(lambda example: example.image.digest, examples)
+        return hashlib.sha256("".join(digests).encode()).hexdigest()

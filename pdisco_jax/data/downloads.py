@@ -24,7 +24,13 @@ class Download:
 
 
 _CALTECH = "https://data.caltech.edu/records"
+_OXFORD = "https://www.robots.ox.ac.uk/~vgg/data/flowers/102"
+_AUTHORS = "https://raw.githubusercontent.com/ananthu-aniraj/pdiscoformer"
 
+OOD_SPLIT = Download(
+    f"{_AUTHORS}/f039c15415f7246a0066f25f5b42844f1745cb71/data_sets/train_test_split_pimagenet_ood.txt",
+    "sha256:d1da91f9bec2ab69c81a0fe87ed1520e59af47e603fe32a054cff15307c6ca51",
+)
 DOWNLOADS = {
     "cub": (
         Download(
@@ -38,6 +44,13 @@ DOWNLOADS = {
             unpacks_to="segmentations",
         ),
     ),
+    "flowers": (
+        Download(f"{_OXFORD}/102flowers.tgz", "md5:52808999861908f626f3c1f4e79d11fa", unpacks_to="jpg"),
+        Download(f"{_OXFORD}/imagelabels.mat", "md5:e0620be6f572b9609742df49c70aed4d"),
+        Download(f"{_OXFORD}/setid.mat", "md5:a5357ecc9cb78c4bef273ce3793fc85c"),
+        Download(f"{_OXFORD}/102segmentations.tgz", None, unpacks_to="segmim"),  # has no known checksum
+    ),
+    "partimagenet_ood": (OOD_SPLIT,),  # its images must be fetched by hand
 }
 
 

@@ -20,7 +20,7 @@ def training_batches(
     """A batch depends on the seed and its step alone, so a run resumes from a step number."""
 
     def view(example: Example, rng: np.random.Generator) -> Batch:
-        return {"image": augment(example.image(), size, rng), "label": np.int32(example.label)}
+        return {"image": augment(example.image.decode(), size, rng), "label": np.int32(example.label)}
 
     stream = grain.MapDataset.source(examples).seed(seed).shuffle().repeat().random_map(view)
     used_per_epoch = len(examples) // batch_size * batch_size
@@ -47,7 +47,7 @@ def evaluation_batches(
 
 
 def _test_view(example: Example, size: int) -> Batch:
-    image = example.image()
+    image = example.image.decode()
     crop = CentreCrop(*image.size, size)
     view = {"image": crop.image(image), "label": np.int32(example.label)}
     if example.box is not None:

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 from etils import epath
+from ml_collections import ConfigDict
 
-from pdisco_jax.data import birds, creatures, downloads
+from pdisco_jax.data import birds, creatures, downloads, flowers, part_imagenet, tfds
 from pdisco_jax.data.dataset import Dataset
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path
@@ -18,18 +19,39 @@ class Layout:
     read: Callable[[epath.Path], Dataset]
 
 
-LAYOUTS = (Layout("CUB or NABirds", "images.txt", birds.read),)
+LAYOUTS = (
+    Layout("CUB or NABirds", "images.txt", birds.read),
+    Layout("Flowers-102", "setid.mat", flowers.read),
+    Layout("PartImageNet OOD", "train.json", part_imagenet.read_ood),
+    Layout("PartImageNet Seg", "annotations/*/*.json", part_imagenet.read_seg),
+    Layout("TFDS", "dataset_info.json", tfds.read),
+)
+NEED_NO_FOLDER = ("creatures", "cub", "flowers")
 
 
-def open_dataset(folder: str, name: str = "") -> Dataset:
-    """Reads `folder`. Without one, draws or downloads the data set called `name`."""
-    if folder:
-        return _read_folder(as_path(folder))
-    if name == "creatures":
-        return creatures.draw_dataset()
-    if name == "cub":
-        return _read_folder(as_path(downloads.fetch(name)))
-    raise UserError(f"The {name or 'config'} data cannot be downloaded. Give its folder with --data DIR.")
+def open_dataset(source: str) -> Dataset:
+    """Reads a folder. Where there is none, draws or downloads the data set of that name."""
+    if source in NEED_NO_FOLDER and not as_path(source).exists():
+        return _open_by_name(source)
+    return _read_folder(as_path(source))
+
+
+def open_configured(data: ConfigDict) -> Dataset:
+    """The data set of a config, with its splits as the config wants them."""
+    dataset = open_dataset(data.dir) if data.dir else _open_by_name(data.name)
+    return divide(dataset, data.train_on_validation, data.validation_fraction)
+
+
+def divide(dataset: Dataset, train_on_validation: bool, validation_fraction: float) -> Dataset:
+    if train_on_validation:
+        dataset = dataset.with_validation_in_training()
+    return dataset.with_held_out(validation_fraction) if validation_fraction else dataset
+
+
+def _open_by_name(name: str) -> Dataset:
+    if name not in NEED_NO_FOLDER:
+        raise UserError(f"The {name or 'config'} data cannot be downloaded. Give its folder with --data DIR.")
+    return creatures.draw_dataset() if name == "creatures" else _read_folder(as_path(downloads.fetch(name)))
 
 
 def _read_folder(folder: epath.Path) -> Dataset:

@@ -22,6 +22,9 @@ class Normalisation:
         return (pixels / np.float32(255) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
 
+UNNORMALISED = Normalisation((0.0,) * 3, (1.0,) * 3)
+
+
 def _resized(width: int, height: int, size: int) -> tuple[int, int]:
     short = min(width, height)
     return size * width // short, size * height // short

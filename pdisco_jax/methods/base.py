@@ -41,8 +41,18 @@ class Network:
     def __call__(self, params: Params, images: Array, *draws: Array | None) -> Outputs:
         return self.read_out(params, self.tokens(params, images), *draws)
 
+    def init(self, key: PRNGKeyArray) -> Params:
+        side = self.backbone.spec.image_size
+        return _init(self.backbone, "backbone", key, (1, side, side, 3)) | self.init_head(key)
+
     def init_head(self, key: PRNGKeyArray) -> Params:
-        return init_params(self.head, "head", key, (1, 1, 1, self.backbone.spec.width))
+        return _init(self.head, "head", key, (1, 1, 1, self.backbone.spec.width))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: x.shape for name, x in jax.eval_shape(self.init, jax.random.key(0)).items()}
+
+    def with_enlargement(self, enlargement: int) -> "Network":
+        return dataclasses.replace(self, head=self.head.clone(enlargement=enlargement))
 
     def cast_for_products(self, params: Params) -> Params:
         """Rounds fixed backbone matrices once, which the products would otherwise do on every call."""
@@ -53,7 +63,7 @@ class Network:
         }
 
 
-def init_params(module: nn.Module, scope: str, key: PRNGKeyArray, input_shape: tuple[int, ...]) -> Params:
+def _init(module: nn.Module, scope: str, key: PRNGKeyArray, input_shape: tuple[int, ...]) -> Params:
     variables = jax.jit(lambda key: module.init(key, jnp.zeros(input_shape)))(key)
     return traverse_util.flatten_dict({scope: variables["params"]}, sep="/")
 

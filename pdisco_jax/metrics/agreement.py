@@ -32,9 +32,28 @@ class Agreement(State):
             _count(jnp.broadcast_to(jnp.arange(points), x.shape), found, counted, points, maps.shape[-1])
         )
 
+    @classmethod
+    def on_masks(
+        cls, maps: Maps, labels: Int[Array, "batch size size"], categories: int, valid: Valid
+    ) -> Self:
+        """Over every pixel, the background's too."""
+        found = label_pixels(maps, labels.shape[1])
+        return cls(count_pixels(labels, found, valid, categories, maps.shape[-1]))
+
     def compute(self) -> Scores:
         counts = np.asarray(self.counts)
         return {"nmi": 100 * _nmi(counts), "ari": 100 * _ari(counts)} if counts.any() else {}
+
+
+def label_pixels(maps: Maps, size: int, align_corners: bool = False) -> Int[Array, "batch size size"]:
+    return resampling.enlarge(maps, size, align_corners).argmax(-1)
+
+
+def count_pixels(
+    annotated: Array, found: Array, valid: Valid, rows: int, columns: int
+) -> Int[Array, "rows columns"]:
+    images = len(valid)
+    return _count(annotated.reshape(images, -1), found.reshape(images, -1), valid[:, None], rows, columns)
 
 
 def _count(

@@ -45,7 +45,7 @@ class Monitor:
         if step > since_step:
             values["train/images_per_second"] = (step - since_step) * self._batch_size / (now - since)
         self._latest = values
-        self.record(step, values)
+        self._record(step, values)
         self._bar.set_postfix_str(self._summary())
         if self._bar.disable or step % self._steps_per_epoch == 0:  # a log file has no bar
             left = (self._steps.stop - step) * (now - since) / max(step - since_step, 1)
@@ -54,7 +54,13 @@ class Monitor:
                 "Epoch %.1f of %d: %s, %s left.", epoch, epochs, self._summary(), tqdm.format_interval(left)
             )
 
-    def record(self, step: int, values: Mapping[str, Any]) -> None:
+    def validated(self, step: int, scores: Mapping[str, Any]) -> None:
+        values = {name: value for name, value in scores.items() if isinstance(value, float)}
+        self._record(step, {f"validation/{name}": value for name, value in values.items()})
+        shown = (f"{name} {values[name]:.1f}" for name in ("top1", "nmi", "foreground_iou") if name in values)
+        log.info("Validation: %s.", ", ".join(shown))
+
+    def _record(self, step: int, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             self._events.add_scalar(name, value, step)
         with self._history.open("a") as history:

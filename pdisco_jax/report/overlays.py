@@ -1,11 +1,13 @@
 """Parts drawn over their images."""
 
 import colorsys
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
 from pdisco_jax import resampling
+from pdisco_jax.data.transforms import CentreCrop
 
 _OPACITY = 0.6
 
@@ -26,8 +28,8 @@ def overlay(image: np.ndarray, maps: np.ndarray) -> np.ndarray:
     return np.where(found[..., None] < maps.shape[-1] - 1, tinted, image).astype(np.uint8)
 
 
-def contact_sheet(images: np.ndarray, maps: np.ndarray, side: int = 224) -> Image.Image:
-    """The images in one row, and their overlays beneath."""
-    tiles = [np.asarray(Image.fromarray(image).resize((side, side))) for image in images]
+def contact_sheet(images: Sequence[Image.Image], maps: np.ndarray, side: int = 224) -> Image.Image:
+    """The images' test views in one row, and their overlays beneath."""
+    tiles = [CentreCrop(*image.size, side).image(image) for image in images]
     overlays = [overlay(tile, tile_maps) for tile, tile_maps in zip(tiles, maps, strict=True)]
     return Image.fromarray(np.vstack([np.hstack(tiles), np.hstack(overlays)]))

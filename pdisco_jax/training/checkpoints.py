@@ -36,5 +36,6 @@ class Checkpoints:
         except Exception as error:  # orbax wraps its storage errors in a plain Exception.
             folder = self._manager.directory / str(step)
             raise UserError(
-                f"Cannot read the checkpoint {folder} ({str(error)[:120]}). Restore it, or remove it to start again."
+                f"Cannot read the checkpoint {folder} ({str(error)[:120]}). "
+                "Restore it, or remove it to start again."
             ) from error

@@ -1,19 +1,23 @@
 """A run's folder belongs to one recipe, one backbone and one training set."""
 
+from typing import Any
+
 from etils import epath
 from ml_collections import ConfigDict
 
 from pdisco_jax.config import FREE_TO_CHANGE, default_config, flatten
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import write_json
-from pdisco_jax.weights.model import CONFIG_FILE, FORMAT_VERSION, read_versioned
+from pdisco_jax.weights.model import CONFIG_FILE, FORMAT_VERSION, MODEL_FOLDER, is_ours, read_versioned
 
 
 def claim(workdir: epath.Path, config: ConfigDict, fingerprints: dict[str, str]) -> None:
     """Records what the run is, or checks that the run already there is the same."""
     record = workdir / CONFIG_FILE
     if not record.exists():
-        if taken := [name for name in ("checkpoints", "model", "metrics.json") if (workdir / name).exists()]:
+        if taken := [
+            name for name in ("checkpoints", MODEL_FOLDER, "metrics.json") if (workdir / name).exists()
+        ]:
             raise UserError(
                 f"{workdir} has a {taken[0]} that is not from a run of ours. Choose another --workdir."
             )
@@ -25,8 +29,7 @@ def claim(workdir: epath.Path, config: ConfigDict, fingerprints: dict[str, str])
     stored = read_versioned(record)
     if "config" not in stored:
         raise UserError(f"{workdir} holds a model and not a run. Choose another --workdir.")
-    # A setting that the run's release did not have yet was at its default.
-    before = dict(flatten(default_config())) | dict(flatten(stored["config"]))
+    before = _settings(stored)
     changes = [
         f"{key} was {before[key]} and is now {value}"
         for key, value in flatten(config)
@@ -37,3 +40,15 @@ def claim(workdir: epath.Path, config: ConfigDict, fingerprints: dict[str, str])
     ]
     if changes:
         raise UserError(f"{workdir} holds another run: {'; '.join(changes)}. Choose another --workdir.")
+
+
+def settings_behind(source: epath.Path) -> dict[str, Any] | None:
+    """The settings by dotted key, if `source` is a run or the model inside one."""
+    record = (source.parent if source.name == MODEL_FOLDER else source) / CONFIG_FILE
+    stored = read_versioned(record) if is_ours(record) else {}
+    return _settings(stored) if "config" in stored else None
+
+
+def _settings(stored: dict[str, Any]) -> dict[str, Any]:
+    # A setting that the run's release did not have yet was at its default.
+    return dict(flatten(default_config())) | dict(flatten(stored["config"]))

@@ -51,7 +51,8 @@ class BatchPlan:
             raise UserError(f"train.batch_size ({batch}) must be a multiple of train.group_size ({group}).")
         if batch % mesh.size:
             raise UserError(
-                f"{mesh.size} devices cannot share a batch of {batch}. Change train.batch_size or train.num_devices."
+                f"{mesh.size} devices cannot share a batch of {batch}. "
+                "Change train.batch_size or train.num_devices."
             )
         possible = [n for n in range(1, batch + 1) if batch % (n * math.lcm(group, mesh.size)) == 0]
         passes = train.accumulation_steps or max(

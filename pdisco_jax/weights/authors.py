@@ -34,6 +34,20 @@ def to_torch(model: Model) -> Tensors:
     return key_table.to_torch(_key_table(model.backbone, model.head), model.params)
 
 
+def flags(model: Model) -> str:
+    """The authors' options that a state dict cannot carry."""
+    head = model.head
+    modulation = {"scale": "original"}.get(head.modulation, head.modulation)
+    words = [
+        f"--num_parts {head.num_parts} --image_size {model.backbone.image_size}",
+        f"--modulation_type {modulation}",
+        "--gumbel_softmax" * head.gumbel,
+        "--gumbel_softmax_hard" * head.hard_maps,
+        f"--gumbel_softmax_temperature {head.temperature}" * (head.temperature != 1),
+    ]
+    return " ".join(filter(None, words))
+
+
 def _key_table(spec: ViTSpec, head: PartHead) -> list[Row]:
     width, channels = spec.width, head.num_parts + 1
     modulation = {
@@ -41,7 +55,9 @@ def _key_table(spec: ViTSpec, head: PartHead) -> list[Row]:
             matrix("head/modulation_scale", "modulation.weight", channels, width),
             matrix("head/modulation_bias", "modulation.bias", channels, width),
         ],
-        "scale": [Row("head/modulation_scale", "modulation", (1, width, channels), (channels, width), (0, 2, 1))],
+        "scale": [
+            Row("head/modulation_scale", "modulation", (1, width, channels), (channels, width), (0, 2, 1))
+        ],
         "none": [],
     }
     return [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -19,6 +20,7 @@ from pdisco_jax.weights.tensors import WEIGHTS_FILE, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
+MODEL_FOLDER = "model"  # inside a run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,15 @@ class Model:
 
     def network(self, compute: Compute) -> Network:
         return Network(ViT(self.backbone, compute), self.head)
+
+    def names_for(self, class_names: Sequence[str]) -> tuple[str, ...]:
+        """A data set's class names as this model's, which their count must allow."""
+        if len(class_names) != self.head.num_classes:
+            raise UserError(
+                f"The model has {self.head.num_classes} classes and the data has {len(class_names)}. "
+                "For a subset, first store the names of the whole data set with `pdisco convert --data`."
+            )
+        return tuple(class_names)
 
 
 def save_model(model: Model, folder: epath.Path) -> None:
@@ -47,21 +58,20 @@ def save_model(model: Model, folder: epath.Path) -> None:
         "class_names": model.class_names,
     }
     with atomically(folder) as draft:
-        draft.mkdir()
         write_tensors(draft / WEIGHTS_FILE, model.params)
         write_json(draft / CONFIG_FILE, description)
 
 
-def read_model(folder: epath.Path) -> Model:
+def read_model(folder: epath.Path, params: Params | None = None) -> Model:
     description = read_versioned(folder / CONFIG_FILE)
     try:
         backbone = {name: value for name, value in description["backbone"].items() if name != "kind"}
         preprocessing, names = description["preprocessing"], description["class_names"]
-        return Model(
+        model = Model(
             description["method"],
             ViTSpec(**backbone),
             METHODS[description["method"]].head_type(**description["head"]),
-            read_tensors(folder / WEIGHTS_FILE),
+            params or read_tensors(folder / WEIGHTS_FILE),
             names and tuple(names),
             Normalisation(tuple(preprocessing["mean"]), tuple(preprocessing["std"])),
         )
@@ -69,12 +79,19 @@ def read_model(folder: epath.Path) -> Model:
         raise UserError(
             f"{folder / CONFIG_FILE} does not describe a model that this release knows ({error})."
         ) from error
+    if {name: x.shape for name, x in model.params.items()} != model.network(Compute()).shapes():
+        raise UserError(f"The weights in {folder} do not fit its {CONFIG_FILE}. Restore both from one model.")
+    return model
+
+
+def is_ours(path: epath.Path) -> bool:
+    return path.exists() and isinstance(found := read_json(path), dict) and "format_version" in found
 
 
 def read_versioned(path: epath.Path) -> dict[str, Any]:
+    if not is_ours(path):
+        raise UserError(f"{path} is missing or was not written by pdisco_jax. Give another folder.")
     description = read_json(path)
-    if not isinstance(description, dict) or "format_version" not in description:
-        raise UserError(f"{path} was not written by pdisco_jax. Give another folder.")
     if description["format_version"] != FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {description['format_version']}, and this release reads "

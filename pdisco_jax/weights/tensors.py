@@ -2,15 +2,21 @@
 
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 from etils import epath
 
 from pdisco_jax.errors import UserError
-from pdisco_jax.files import as_path
+from pdisco_jax.files import as_path, atomically
+from pdisco_jax.weights import torch_files
 
 WEIGHTS_FILE = "model.safetensors"
+TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+FILE_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
+# safetensors' own NumPy reader lacks bfloat16.
+_DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "I64": np.int64}
 
 Tensors = dict[str, np.ndarray]
 
@@ -28,14 +34,13 @@ def locate(source: str) -> epath.Path:
 
 
 def _could_be_hub_id(source: str) -> bool:
-    is_file_name = source.endswith((".safetensors", ".pt", ".pth", ".bin"))
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not is_file_name
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not source.lower().endswith(FILE_SUFFIXES)
 
 
 def _download(repository: str) -> epath.Path:
     import huggingface_hub
 
-    # A copy in the hub's cache is used as it is: that needs no network, and the weights never change under a run.
+    # A copy in the hub's cache is used as it is: it needs no network, and never changes under a run.
     cached = huggingface_hub.try_to_load_from_cache(repository, WEIGHTS_FILE)
     try:
         return epath.Path(
@@ -49,14 +54,23 @@ def _download(repository: str) -> epath.Path:
 
 
 def read_tensors(path: epath.Path) -> Tensors:
+    """Reads a safetensors file or, with PyTorch installed, one of its own."""
+    if path.suffix.lower() in TORCH_SUFFIXES:
+        return torch_files.read(path)
     try:
-        return safetensors.numpy.load(path.read_bytes())
+        stored = safetensors.deserialize(path.read_bytes())
+        return {name: np.frombuffer(x["data"], _DTYPES[x["dtype"]]).reshape(x["shape"]) for name, x in stored}
     except safetensors.SafetensorError as error:
         raise UserError(
             f"{path} is cut short or is not a safetensors file ({error}). Fetch it again."
         ) from error
+    except KeyError as error:
+        raise UserError(f"{path} holds {error} tensors. Save it in floating point.") from error
 
 
 def write_tensors(path: epath.Path, tensors: Tensors) -> None:
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    path.write_bytes(safetensors.numpy.save({name: np.ascontiguousarray(x) for name, x in tensors.items()}))
+    # Both formats write an array's memory as it lies, whatever its strides.
+    tensors = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
+    encode = torch_files.encode if path.suffix.lower() in TORCH_SUFFIXES else safetensors.numpy.save
+    with atomically(path) as draft:
+        draft.write_bytes(encode(tensors))

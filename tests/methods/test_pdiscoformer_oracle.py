@@ -20,7 +20,9 @@ DRAWS = Draws(
     ORACLE["gumbel"],
     ORACLE["gumbel_warped"],
     ORACLE["part_kept"],
-    Warp(*(np.repeat(ORACLE[name], 2, axis=0).astype(np.float32) for name in ("angle", "translate", "scale"))),
+    Warp(
+        *(np.repeat(ORACLE[name], 2, axis=0).astype(np.float32) for name in ("angle", "translate", "scale"))
+    ),
 )
 SETTINGS = {"train.batch_size": 4, "train.group_size": 2}
 
@@ -67,7 +69,9 @@ def test_warp_and_its_way_back(case):
 
 @pytest.mark.parametrize("num_devices", [1, 4])
 def test_every_loss_and_gradient(num_devices):
-    method = method_for(tiny_model(), SETTINGS | {"train.num_devices": num_devices}, method_type=WithOracleDraws)
+    method = method_for(
+        tiny_model(), SETTINGS | {"train.num_devices": num_devices}, method_type=WithOracleDraws
+    )
     grads, logged = sharded_gradients(method, tiny_model().params, BATCH)
 
     for name, expected in under("loss/").items():
@@ -84,7 +88,10 @@ def test_three_adam_steps():
     method = method_for(tiny_model(), settings, method_type=WithOracleDraws)
     plan, optimizer = BatchPlan.of(method.config.train), make_optimizer(method, steps_per_epoch=10)
     trained, frozen = split_params(method, tiny_model().params)
-    state, step = initial_state(method, optimizer, trained, plan.mesh), make_step(method, optimizer, plan.mesh)
+    state, step = (
+        initial_state(method, optimizer, trained, plan.mesh),
+        make_step(method, optimizer, plan.mesh),
+    )
 
     history = []
     for _ in range(3):

@@ -24,7 +24,12 @@ from tests.helpers import (
 
 @functools.cache
 def step_results(group, devices, passes, compute=None, batch=8):
-    settings = {"batch_size": batch, "group_size": group, "num_devices": devices, "accumulation_steps": passes}
+    settings = {
+        "batch_size": batch,
+        "group_size": group,
+        "num_devices": devices,
+        "accumulation_steps": passes,
+    }
     method = method_for(tiny_model(), {f"train.{key}": value for key, value in settings.items()}, compute)
     grads, logged = sharded_gradients(method, tiny_model().params, random_batch(tiny_model(), batch))
     return grads | logged

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from pdisco_jax import resampling
 from pdisco_jax.methods.base import Maps, Outputs
 
 # A TPU's default would round these products to bfloat16.
@@ -25,6 +26,7 @@ class PartHead(nn.Module):
     gumbel: bool = True  # whether it was trained with noise
     hard_maps: bool = False
     temperature: float = 1.0
+    enlargement: int = 1  # how much finer than the tokens the returned maps are
 
     @nn.compact
     def __call__(
@@ -35,22 +37,27 @@ class PartHead(nn.Module):
     ) -> Outputs:
         """`noise` is Gumbel(0, 1), and `dropout` is a factor for each part. Both are for training."""
         _, height, width, features = tokens.shape
-        maps = self._assign(tokens, noise)
+        scores = self._score(tokens, noise)
+        maps = self._assign(scores)
         embeddings = self._modulate(
             jnp.einsum("bhwk,bhwd->bkd", maps, tokens, precision=FULL) / (height * width)
         )
         parts = embeddings[:, :-1] if dropout is None else embeddings[:, :-1] * dropout[..., None]
         classifier = self.param("classifier", nn.initializers.normal(0.02), (features, self.num_classes))
         part_logits = jnp.matmul(parts, classifier, precision=FULL)
+        if self.enlargement > 1:
+            # Saturated maps know an edge only to the nearest cell. Their logits know where in the cell it is.
+            maps = self._assign(resampling.enlarge(scores, height * self.enlargement))
         return Outputs(maps, embeddings, part_logits, part_logits.mean(axis=1))
 
-    def _assign(self, tokens: Array, noise: Maps | None) -> Maps:
+    def _score(self, tokens: Array, noise: Maps | None) -> Maps:
         prototypes = self.param("prototypes", _uniform_by_width, (self.num_parts + 1, tokens.shape[-1]))
         # This is -|z - p|² without |z|², which is large and cancels in the softmax.
         logits = 2 * jnp.matmul(tokens, prototypes.T, precision=FULL) - jnp.sum(prototypes**2, axis=-1)
-        if self.gumbel and noise is not None:
-            logits += noise
-        maps = jax.nn.softmax(logits / self.temperature)
+        return logits + noise if self.gumbel and noise is not None else logits
+
+    def _assign(self, scores: Maps) -> Maps:
+        maps = jax.nn.softmax(scores / self.temperature)
         if self.hard_maps:  # one-hot values with the soft maps' gradient
             return jax.nn.one_hot(maps.argmax(-1), maps.shape[-1]) + (maps - jax.lax.stop_gradient(maps))
         return maps

@@ -26,9 +26,8 @@ class PDiscoFormer(Method):
 
     def make_head(self, num_classes: int) -> PartHead:
         model = self.config.model
-        return PartHead(
-            model.num_parts, num_classes, model.modulation, model.gumbel, model.hard_maps, model.temperature
-        )
+        settings = ("num_parts", "modulation", "gumbel", "hard_maps", "temperature", "enlargement")
+        return PartHead(num_classes=num_classes, **{name: model[name] for name in settings})
 
     def parameter_group(self, name: str) -> str | None:
         scope, _, inner = name.partition("/")
@@ -50,7 +49,7 @@ class PDiscoFormer(Method):
     def loss(
         self, params: Params, images: Array, labels: Array, draws: Draws
     ) -> tuple[Array, dict[str, Array]]:
-        config, network = self.config, self.network
+        config, network = self.config, self.network.with_enlargement(1)
         batch, image_size = images.shape[:2]
         needs_warp = config.loss.equivariance > 0
 

@@ -1,0 +1,58 @@
+"""Oxford Flowers-102. Its files have no class names, so a class is named by its label, from 1."""
+
+import functools
+import io
+
+import numpy as np
+from etils import epath
+
+from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.images import ImageFile, require_files
+from pdisco_jax.errors import UserError
+
+
+def read(root: epath.Path) -> Dataset:
+    listing = root / "setid.mat"
+    splits = [np.sort(numbers).tolist() for numbers in _read_vectors(listing, "trnid", "valid", "tstid")]
+    (labels,) = _read_vectors(root / "imagelabels.mat", "labels")
+    label_of = dict(enumerate(labels.tolist(), start=1))
+    numbers = [number for split in splits for number in split]
+    if len(label_of.keys() & numbers) != len(numbers):
+        raise UserError(f"{listing} names an image twice, or one with no label. Restore the official files.")
+
+    images = {number: root / "jpg" / f"image_{number:05}.jpg" for number in numbers}
+    masks = {number: root / "segmim" / f"segmim_{number:05}.jpg" for number in numbers}
+    has_masks = (root / "segmim").is_dir()
+    require_files([*images.values(), *(masks.values() if has_masks else ())], listing)
+    classes = sorted({label_of[number] for number in numbers})
+
+    def example(number: int) -> Example:
+        return Example(
+            name=images[number].name,
+            label=classes.index(label_of[number]),
+            image=ImageFile.at(images[number]),
+            foreground=functools.partial(_read_mask, masks[number]) if has_masks else None,
+        )
+
+    train, validation, test = (list(map(example, split)) for split in splits)
+    return Dataset("Flowers-102", tuple(map(str, classes)), train, validation, test)
+
+
+def _read_vectors(path: epath.Path, *names: str) -> list[np.ndarray]:
+    import scipy.io
+
+    try:
+        variables = scipy.io.loadmat(io.BytesIO(path.read_bytes()))
+        return [variables[name].ravel().astype(int) for name in names]
+    except Exception as error:  # SciPy reports a damaged file through many types.
+        raise UserError(f"Cannot read {path} ({error}). Restore the official file.") from error
+
+
+def _read_mask(path: epath.Path) -> np.ndarray:
+    """A mask file is the photo on pure blue."""
+    import scipy.ndimage
+
+    red, green, blue = np.moveaxis(np.asarray(ImageFile.at(path).decode(), np.float32), -1, 0)
+    is_flower = blue / (red + green + 1e-6) <= 100
+    # The 5 x 5 median of a binary image is its majority, which a mean finds many times faster.
+    return scipy.ndimage.uniform_filter(is_flower.astype(np.float32), 5, mode="nearest") > 0.5

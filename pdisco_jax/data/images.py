@@ -1,0 +1,54 @@
+"""An encoded image, read only when it is needed."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from etils import epath
+from PIL import Image
+
+from pdisco_jax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageFile:
+    """EXIF orientation is ignored, since annotations refer to the stored pixels."""
+
+    origin: str
+    read: Callable[[], bytes]
+
+    @classmethod
+    def at(cls, path: epath.Path) -> Self:
+        return cls(str(path), path.read_bytes)
+
+    def decode(self, mode: str = "RGB") -> Image.Image:
+        with self._open() as image:
+            image.load()
+            return image if image.mode == mode else image.convert(mode)
+
+    def size(self) -> tuple[int, int]:
+        with self._open() as image:
+            return image.size
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.read()).hexdigest()
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Image.Image]:
+        encoded = io.BytesIO(self.read())
+        try:
+            yield Image.open(encoded)
+        except (OSError, Image.DecompressionBombError) as error:
+            reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+            raise UserError(f"Cannot read {self.origin} ({reason}). Restore it from its source.") from error
+
+
+def require_files(paths: Sequence[epath.Path], listed_in: epath.Path) -> None:
+    if missing := [path for path in paths if not path.exists()]:
+        others = f", as are {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise UserError(f"{listed_in} names {missing[0]}, which is missing{others}. Unpack the data again.")

@@ -1,0 +1,91 @@
+"""Small data sets, written in the official layouts."""
+
+import io
+import json
+import shutil
+
+import numpy as np
+from PIL import Image
+
+from tests.helpers import DATA
+
+
+def jpeg(seed=0, size=(80, 60), mode="RGB"):
+    noise = np.random.default_rng(seed).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    Image.fromarray(noise).resize(size).convert(mode).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def write_cub(root, classes=(1, 2, 3, 4, 5), per_class=4):
+    """Image n is the same in any subset. Odd images train, and each has three keypoints."""
+    labels = {10 * label + index: label for label in classes for index in range(per_class)}
+    names = {image: f"{label:03}.Bird_{label}/{image}.jpg" for image, label in labels.items()}
+    tables = {
+        "classes.txt": [f"{label} {label:03}.Bird_{label}" for label in classes],
+        "images.txt": [f"{image} {name}" for image, name in names.items()],
+        "image_class_labels.txt": [f"{image} {label}" for image, label in labels.items()],
+        "train_test_split.txt": [f"{image} {image % 2}" for image in labels],
+        "bounding_boxes.txt": [f"{image} 12.0 6.0 50.0 40.0" for image in labels],
+        "parts/part_locs.txt": [
+            f"{image} {part} {5.0 + 15 * part + image % 7} {12.0 * part + image % 5} 1"
+            for image in labels
+            for part in (1, 2, 3)
+        ],
+    }
+    for name, rows in tables.items():
+        write(root / name, "\n".join(rows) + "\n")
+    for image, name in names.items():
+        write(root / "images" / name, jpeg(image))
+    return root
+
+
+def write_ood(root):
+    """The drawn Seg images in the OOD layout. Image 1 is the test split."""
+    seg = DATA / "masks" / "PartImageNet"
+    coco = json.loads((seg / "annotations/test/test.json").read_text())
+    write(root / "train.json", json.dumps(coco))
+    rows = []
+    for image in coco["images"]:
+        name, wordnet_id = image["file_name"], image["file_name"][:9]
+        write(root / "train" / wordnet_id / name, (seg / "images/test" / name).read_bytes())
+        rows.append(f"{image['id']}\t{int(image['id'] == 1)}\t7\t{wordnet_id}\t{name}\n")
+    write(root / "train_test_split_pimagenet_ood.txt", "".join(rows))
+    return root
+
+
+def write_seg(root):
+    """The drawn Seg images as all three splits."""
+    seg = DATA / "masks" / "PartImageNet"
+    for split in ("train", "val", "test"):
+        shutil.copytree(seg / "images/test", root / "images" / split)
+        write(root / f"annotations/{split}/{split}.json", (seg / "annotations/test/test.json").read_bytes())
+    return root
+
+
+def write_tfds(folder, dataset):
+    import tensorflow_datasets as tfds
+
+    class Prepared(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        name, VERSION = "prepared", tfds.core.Version("1.0.0")
+
+        def _info(self):
+            label = tfds.features.ClassLabel(names=dataset.class_names)
+            features = tfds.features.FeaturesDict({"image": tfds.features.Image(), "label": label})
+            return tfds.core.DatasetInfo(builder=self, features=features)
+
+        def _split_generators(self, _):
+            splits = {name: getattr(dataset, name) for name in ("train", "validation", "test")}
+            return {name: self._generate_examples(examples) for name, examples in splits.items() if examples}
+
+        def _generate_examples(self, examples):
+            for example in examples:
+                yield example.name, {"image": example.image.read(), "label": example.label}
+
+    offline = tfds.download.DownloadConfig(try_download_gcs=False)
+    Prepared(data_dir=folder, file_format="array_record").download_and_prepare(download_config=offline)
+    return folder / "prepared"

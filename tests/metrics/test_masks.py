@@ -1,0 +1,70 @@
+"""Mask readers and streamed metrics, against the authors' values and scikit-learn."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
+
+from pdisco_jax.data.pipeline import evaluation_batches
+from pdisco_jax.data.sources import open_dataset
+from pdisco_jax.metrics.agreement import Agreement
+from pdisco_jax.metrics.foreground import ForegroundIoU
+from pdisco_jax.metrics.state import total
+from tests.helpers import DATA
+
+ORACLE = np.load(DATA / "masks/expected.npz")
+
+
+def view_of(name):
+    examples = open_dataset(str(DATA / "masks" / name)).test
+    batch = next(evaluation_batches(examples, size=56, batch_size=len(examples)))
+    order = np.argsort([int(example.name.split("_")[1].split(".")[0]) for example in examples])
+    return {name: values[order] for name, values in batch.items()}
+
+
+def test_part_masks_and_their_scores():
+    view = view_of("PartImageNet")
+    np.testing.assert_array_equal(view["part_labels"], ORACLE["parts/labels"])
+    scores = Agreement.on_masks(ORACLE["parts/maps"], view["part_labels"], 5, view["valid"]).compute()
+    assert scores == pytest.approx({name: ORACLE[f"parts/{name}"][()] for name in ("nmi", "ari")}, abs=1e-6)
+
+
+def test_flower_masks_and_their_scores():
+    view = view_of("flowers-102")
+    np.testing.assert_array_equal(view["foreground"], ORACLE["flowers/masks"])
+    scores = ForegroundIoU.of(ORACLE["flowers/maps"], view["foreground"], view["valid"]).compute()
+    expected = {name: ORACLE[f"flowers/{name}"][()] for name in ("foreground_iou", "background_iou")}
+    assert scores == pytest.approx(expected, abs=1e-5)  # the oracle divided in float32
+
+
+on_masks = jax.jit(Agreement.on_masks, static_argnums=2)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 6), st.integers(1, 7), st.floats(0, 1))
+def test_streamed_scores_are_scikit_learns(seed, categories, parts, agreement):
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(categories, size=(3, 4, 5, 5))
+    found = np.where(
+        rng.random(labels.shape) < agreement, labels % parts, rng.integers(parts, size=labels.shape)
+    )
+    valid = np.arange(12).reshape(3, 4) < 10
+    batches = zip(np.eye(7, dtype=np.float32)[found], labels, valid, strict=True)
+    scores = total({"": on_masks(maps, truth, 6, counted)} for maps, truth, counted in batches)[""].compute()
+    both = labels[valid].ravel(), found[valid].ravel()
+    expected = {"nmi": 100 * normalized_mutual_info_score(*both), "ari": 100 * adjusted_rand_score(*both)}
+    assert scores == pytest.approx(expected, abs=1e-8)
+
+
+@pytest.mark.parametrize("batches", [1, 100])  # 83 million pixels, and more than 32 bits can count
+def test_scores_stay_right_at_partimagenets_size(batches):
+    shares = np.array([[0.7, 0.05], [0.05, 0.2]])
+    state = Agreement(np.round(83_000_000 * shares).astype(np.int32))
+    scores = total([{"": state}] * batches)[""].compute()
+
+    # In the limit, a pair is together in both, or in either, with these probabilities.
+    both, either = np.sum(shares**2), 0.75**2 + 0.25**2
+    assert scores["ari"] == pytest.approx(100 * (both - either**2) / (either - either**2), abs=1e-4)
+    sample = np.repeat([[0, 0, 1, 1], [0, 1, 0, 1]], [14, 1, 1, 4], axis=1)
+    assert scores["nmi"] == pytest.approx(100 * normalized_mutual_info_score(*sample), abs=1e-8)
