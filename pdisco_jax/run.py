@@ -11,16 +11,14 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from pdisco_jax import devices
-from pdisco_jax.backbones.compute import choose_compute
-from pdisco_jax.backbones.vit import ViT, ViTSpec
 from pdisco_jax.config import check_config
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.sources import open_configured
 from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path, atomically, write_json
-from pdisco_jax.methods import METHODS
-from pdisco_jax.methods.base import Method, Params
+from pdisco_jax.methods import make_method
+from pdisco_jax.methods.base import Params
 from pdisco_jax.report.monitor import Monitor
 from pdisco_jax.report.overlays import contact_sheet
 from pdisco_jax.training import run_folder
@@ -75,14 +73,6 @@ def train_and_evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str,
         "The model is in %s, and a picture of its parts in %s.", workdir / MODEL_FOLDER, workdir / "parts.png"
     )
     return scores
-
-
-def make_method(config: ConfigDict, spec: ViTSpec, num_classes: int) -> Method:
-    model = config.model
-    compute = choose_compute(
-        model.precision, model.attention, tokens=spec.tokens, heads=spec.heads, remat=config.train.remat
-    )
-    return METHODS[config.method](config, ViT(spec, compute), num_classes)
 
 
 def _open_data(config: ConfigDict) -> Dataset:

@@ -58,7 +58,8 @@ class Peer(VisionTransformer):
     def loss(self, pixels: Tensor, labels: Tensor, draws: dict[str, Tensor]) -> Tensor:
         batch, size, groups = len(pixels), pixels.shape[1], len(draws["angle"])
         angle, shift, scale = (
-            draws[name].float().repeat_interleave(batch // groups, 0) for name in ("angle", "translate", "scale")
+            draws[name].float().repeat_interleave(batch // groups, 0)
+            for name in ("angle", "translate", "scale")
         )
         images = self.normalise(pixels)
         views = torch.cat([images, _affine(images, angle, shift / size, scale, "bilinear")])
@@ -101,7 +102,9 @@ def draw(model: Peer, batch: int, group: int) -> dict[str, Tensor]:
             "gumbel_warped": noise[1],
             "part_kept": torch.rand(batch, channels - 1) < 0.7,
             "angle": torch.empty(groups).uniform_(-90, 90),
-            "translate": (torch.empty(groups, 2).uniform_(-0.11, 0.11) * model.patch_embed.img_size[0]).round(),
+            "translate": (
+                torch.empty(groups, 2).uniform_(-0.11, 0.11) * model.patch_embed.img_size[0]
+            ).round(),
             "scale": torch.empty(groups).uniform_(0.8, 1.4),
         }
 
@@ -112,7 +115,9 @@ def make_step(model: Peer, loss: Callable[..., Tensor], base_rate: float = 1e-6)
         1e3: [model.fc_landmarks.weight],
         1e4: [*model.modulation.parameters(), model.fc_class_landmarks.weight],
     }
-    adam = torch.optim.Adam([{"params": x, "lr": base_rate * times} for times, x in groups.items()], fused=True)
+    adam = torch.optim.Adam(
+        [{"params": x, "lr": base_rate * times} for times, x in groups.items()], fused=True
+    )
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def step(*inputs: object) -> Tensor:
@@ -171,7 +176,9 @@ def measure(args: argparse.Namespace) -> dict[str, object]:
         return time.perf_counter() - start
 
     first = seconds(1)
-    warm = min(seconds(1) for _ in range(3 if device.type == "cuda" else 1))  # CUDA graphs record on the second
+    warm = min(
+        seconds(1) for _ in range(3 if device.type == "cuda" else 1)
+    )  # CUDA graphs record on the second
     calls = max(round(args.seconds / args.repeats / warm), 1)
     rates = [calls * args.batch_size / seconds(calls) for _ in range(args.repeats)]
     return {

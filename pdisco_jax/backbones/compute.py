@@ -21,6 +21,9 @@ class Compute:
     precision: str = "float32"
     attention: str = "xla"
     remat: bool = False
+    # A CPU waits for memory more than for arithmetic, so it takes an image or two at a time, which stay
+    # in its cache, and recomputes more in the backward pass.
+    in_pieces: bool = False
 
 
 def choose_compute(
@@ -38,7 +41,7 @@ def choose_compute(
         log.warning("Not using %s attention: %s.", kernel, fault)
         kernel = "xla"
     log.info("Precision: %s. Attention: %s.", precision, kernel)
-    return Compute(precision, kernel, remat)
+    return Compute(precision, kernel, remat, in_pieces=platform == "cpu")
 
 
 def find_fault(kernel: Kernel, precision: str, tokens: int, heads: int) -> str | None:

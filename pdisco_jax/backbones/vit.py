@@ -6,6 +6,7 @@ import functools
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from pdisco_jax.backbones.attention import HEAD_SIZE, KERNELS, precision_for
@@ -79,9 +80,19 @@ class Block(nn.Module):
         update = dense(spec.width, "projection")(attended)
         x += self.param("attention_gain", nn.initializers.ones, (spec.width,)) * update
 
+        x = checkpoint_name(x, "kept")
         hidden = dense(spec.mlp_width * (2 if spec.swiglu else 1), "mlp_in")(LayerNorm(name="mlp_norm")(x))
+        hidden = checkpoint_name(hidden, "kept")
         update = dense(spec.width, "mlp_out")(_swiglu(hidden) if spec.swiglu else _gelu(hidden))
         return x + self.param("mlp_gain", nn.initializers.ones, (spec.width,)) * update
+
+
+def _block_type(compute: Compute) -> type[Block]:
+    if compute.remat:
+        return nn.remat(Block)
+    if compute.in_pieces:
+        return nn.remat(Block, policy=jax.checkpoint_policies.save_only_these_names("kept"))
+    return Block
 
 
 class ViT(nn.Module):
@@ -107,7 +118,7 @@ class ViT(nn.Module):
             prefix += class_position
         x = jnp.concatenate([jnp.broadcast_to(prefix, (batch, *prefix.shape)), x + positions], axis=1)
 
-        block = nn.remat(Block) if self.compute.remat else Block
+        block = _block_type(self.compute)
         for index in range(spec.depth):
             x = block(spec, self.compute, name=f"block_{index}")(x)
         return LayerNorm(name="norm")(x[:, len(prefix) :]).reshape(batch, spec.grid, spec.grid, spec.width)

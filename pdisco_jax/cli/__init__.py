@@ -6,10 +6,16 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pdisco_jax.cli import convert, download, evaluate, options, train
+from pdisco_jax.cli import benchmark, convert, download, evaluate, options, train
 from pdisco_jax.errors import UserError
 
-COMMANDS = {"train": train, "evaluate": evaluate, "convert": convert, "download": download}
+COMMANDS = {
+    "train": train,
+    "evaluate": evaluate,
+    "convert": convert,
+    "download": download,
+    "benchmark": benchmark,
+}
 
 
 class _Parser(argparse.ArgumentParser):

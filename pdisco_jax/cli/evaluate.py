@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--enlargement", type=options.count, help="of the part logits (default: the model's own)"
     )
     parser.add_argument("--batch-size", type=options.count, help="the scores do not depend on it")
-    options.add_hardware_options(parser)
+    parser.add_argument("--num-devices", type=options.whole_number, default=0, help="(default: all)")
+    options.add_compute_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
 
 

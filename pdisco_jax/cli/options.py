@@ -24,8 +24,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def add_hardware_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--num-devices", type=whole_number, default=0, help="(default: all)")
+def add_compute_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=CHOICES["model.precision"], default="auto")
     parser.add_argument("--attention", choices=CHOICES["model.attention"], default="auto")
 

@@ -2,6 +2,8 @@
 
 import abc
 import dataclasses
+import functools
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
@@ -16,6 +18,8 @@ from pdisco_jax.backbones.vit import ViT
 # Flat, with names like "backbone/block_0/qkv/kernel" and "head/prototypes".
 Params = dict[str, Any]
 Maps = Float[Array, "batch height width channels"]
+
+_TOKENS_IN_A_PIECE = 600
 
 
 class Outputs(NamedTuple):
@@ -33,7 +37,12 @@ class Network:
     head: nn.Module
 
     def tokens(self, params: Params, images: Array) -> Array:
-        return _apply(self.backbone, "backbone", params, images)
+        encode = functools.partial(_apply, self.backbone, "backbone", params)
+        if not self.backbone.compute.in_pieces:
+            return encode(images)
+        together = math.gcd(len(images), max(_TOKENS_IN_A_PIECE // self.backbone.spec.tokens, 1))
+        pieces = jax.lax.map(encode, images.reshape(-1, together, *images.shape[1:]))
+        return jax.lax.collapse(pieces, 0, 2)
 
     def read_out(self, params: Params, tokens: Array, *draws: Array | None) -> Outputs:
         return _apply(self.head, "head", params, tokens, *draws)

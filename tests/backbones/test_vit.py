@@ -42,7 +42,9 @@ def test_the_timm_and_transformers_releases_give_the_same_tokens():
 @pytest.mark.parametrize("layout", ["transformers", "facebookresearch"])
 def test_the_giants_swiglu_matches_transformers(tmp_path, layout):
     tensors = load_file(DATA / "swiglu_tiny.safetensors")
-    save_file(tensors if layout == "transformers" else as_facebookresearch(tensors), tmp_path / "g.safetensors")
+    save_file(
+        tensors if layout == "transformers" else as_facebookresearch(tensors), tmp_path / "g.safetensors"
+    )
     expected = np.load(DATA / "dinov2_transformers.npz")["swiglu_42/tokens"]
     assert_close(tokens_of(str(tmp_path / "g.safetensors"), 42), expected, 5e-5)
 

@@ -47,8 +47,9 @@ def test_the_group_size_does_change_the_result():
     assert step_results(2, 1, 1)["loss/presence"] > step_results(4, 1, 1)["loss/presence"] + 1e-3
 
 
-def test_rematerialisation_leaves_gradients_alone():
-    assert_trees_close(step_results(2, 1, 4, Compute(remat=True)), step_results(2, 1, 1), 2e-5)
+@pytest.mark.parametrize("compute", [Compute(remat=True), Compute(in_pieces=True)])
+def test_saving_memory_leaves_gradients_alone(compute):
+    assert_trees_close(step_results(2, 1, 1, compute), step_results(2, 1, 1), 2e-5)
 
 
 def test_the_tpu_kernel_gives_xlas_gradients_on_four_devices():

@@ -1,0 +1,1 @@
+"""Speed, measured on random weights and drawn images."""

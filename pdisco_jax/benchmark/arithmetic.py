@@ -1,0 +1,18 @@
+"""The floating-point operations that an image needs. Recomputing does not count."""
+
+from pdisco_jax.backbones.vit import ViTSpec
+
+
+def _products_and_attention(spec: ViTSpec) -> tuple[int, int]:
+    weights = spec.width * (4 * spec.width + spec.mlp_width * (3 if spec.swiglu else 2))
+    return spec.depth * 2 * spec.tokens * weights, spec.depth * 4 * spec.tokens**2 * spec.width
+
+
+def forward(spec: ViTSpec) -> int:
+    return sum(_products_and_attention(spec))
+
+
+def training(spec: ViTSpec) -> int:
+    """Two views. With frozen weights, the backward pass repeats the products once and attention twice."""
+    products, attention = _products_and_attention(spec)
+    return 2 * (2 * products + 3 * attention)

@@ -1,0 +1,137 @@
+"""What is measured. Each case runs the product's own code, and gives rows of results."""
+
+import dataclasses
+import functools
+import io
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+from PIL import Image
+
+from pdisco_jax import devices
+from pdisco_jax.backbones.vit import ViTSpec
+from pdisco_jax.benchmark import arithmetic
+from pdisco_jax.benchmark.timing import Clock, compile_timed, spread
+from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.images import ImageFile
+from pdisco_jax.data.pipeline import training_batches
+from pdisco_jax.data.transforms import Normalisation
+from pdisco_jax.methods import make_method
+from pdisco_jax.methods.base import Method, Params
+from pdisco_jax.training.checkpoints import Checkpoints
+from pdisco_jax.training.evaluation import Evaluator
+from pdisco_jax.training.inference import default_batch_size
+from pdisco_jax.training.loop import Trainer
+from pdisco_jax.training.optimizer import make_optimizer
+from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
+
+Row = dict[str, Any]
+
+_CLASSES = 200
+_PHOTO_SIZE = (500, 375)  # CUB's commonest
+
+
+@dataclasses.dataclass
+class Bench:
+    config: ConfigDict
+    spec: ViTSpec
+    clock: Clock
+    step_seconds: float = 0.0  # once the train step has been measured
+
+    @functools.cached_property
+    def plan(self) -> BatchPlan:
+        return BatchPlan.of(self.config.train)
+
+    @functools.cached_property
+    def method(self) -> Method:
+        return make_method(self.config, self.spec, _CLASSES)
+
+    @functools.cached_property
+    def params(self) -> Params:
+        rng, shapes = np.random.default_rng(0), self.method.network.shapes()
+        return {
+            name: name.endswith("scale") + 0.02 * rng.standard_normal(shape, np.float32)
+            for name, shape in shapes.items()
+        }
+
+    def pixels(self, count: int) -> np.ndarray:
+        side = self.spec.image_size
+        return np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+
+    def batches(self, steps: range) -> Iterator[dict[str, Any]]:
+        size, batch_size = self.spec.image_size, self.config.train.batch_size
+        return training_batches(_photos(batch_size), size=size, batch_size=batch_size, seed=0, steps=steps)
+
+
+def train_step(bench: Bench) -> Iterator[Row]:
+    method, plan, size = bench.method, bench.plan, bench.config.train.batch_size
+    optimizer = make_optimizer(method, steps_per_epoch=1000)
+    trained, frozen = split_params(method, bench.params)
+    frozen = devices.place(method.network.cast_for_products(frozen), plan.mesh)
+    state = initial_state(method, optimizer, trained, plan.mesh)
+    batch = plan.place({"image": bench.pixels(size), "label": np.arange(size, dtype=np.int32) % _CLASSES})
+    program, costs = compile_timed(make_step(method, optimizer, plan.mesh), state, frozen, batch)
+
+    def step() -> Any:
+        nonlocal state
+        state, metrics = program(state, frozen, batch)
+        return metrics
+
+    rates = bench.clock.rates(step, size)
+    bench.step_seconds = size / max(rates)
+    yield {"batch_size": size, "flops": arithmetic.training(bench.spec), **spread(rates), **costs}
+
+
+def inference(bench: Bench) -> Iterator[Row]:
+    """One image a device, and then evaluation's batch."""
+    network, mesh = bench.method.network, bench.plan.mesh
+    params = devices.place(network.cast_for_products(bench.params), mesh)
+    forward = Evaluator(network, Normalisation(), mesh).forward
+    for size in sorted({mesh.size, default_batch_size(bench.spec, mesh)}):
+        inputs = params, devices.place({"image": bench.pixels(size)}, mesh, devices.BY_IMAGE), np.int32(0)
+        program, costs = compile_timed(forward, *inputs, True)
+        rates = bench.clock.rates(functools.partial(program, *inputs), size)
+        yield {"batch_size": size, "flops": arithmetic.forward(bench.spec), **spread(rates), **costs}
+
+
+def pipeline(bench: Bench) -> Iterator[Row]:
+    """Decoding and augmenting on all cores, with no model."""
+    size, batches = bench.config.train.batch_size, bench.batches(range(10**9))
+    next(batches)  # starts the threads
+    several = 8  # so that what was read ahead is a small part
+    rates = bench.clock.rates(lambda: [len(next(batches)) for _ in range(several)], several * size)
+    yield {"batch_size": size, **spread(rates)}
+
+
+def epoch(bench: Bench) -> Iterator[Row]:
+    """The real loop, from JPEG bytes to a checkpoint. The first epoch, which compiles, is left out."""
+    size = bench.config.train.batch_size
+    steps = max(round(2 * bench.clock.seconds / (bench.step_seconds or np.inf)), 2)
+    with tempfile.TemporaryDirectory() as folder, Checkpoints(epath.Path(folder)) as checkpoints:
+        trainer = Trainer(bench.method, bench.params, _photos(steps * size), bench.plan, checkpoints)
+        ends = [time.perf_counter() for progress in trainer.run() if progress.ends_epoch]
+    rates = (steps * size / np.diff(ends)).tolist()
+    yield {"batch_size": size, "flops": arithmetic.training(bench.spec), **spread(rates)}
+
+
+def _photos(count: int) -> list[Example]:
+    """JPEGs with the size, and about the bytes, of CUB's."""
+    rng, files = np.random.default_rng(0), []
+    for _ in range(8):
+        coarse = Image.fromarray(rng.integers(256, size=(75, 100, 3), dtype=np.uint8))
+        coarse.resize(_PHOTO_SIZE).save(file := io.BytesIO(), "JPEG", quality=90)
+        files.append(ImageFile("a drawn photo", file.getvalue))
+    return [Example(str(index), index % _CLASSES, files[index % len(files)]) for index in range(count)]
+
+
+CASES: dict[str, Callable[[Bench], Iterator[Row]]] = {
+    "train": train_step,
+    "inference": inference,
+    "pipeline": pipeline,
+    "epoch": epoch,
+}

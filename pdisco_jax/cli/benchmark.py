@@ -1,0 +1,78 @@
+"""Measure training and inference speed. It needs no data and no network."""
+
+import argparse
+import contextlib
+import json
+from typing import Any
+
+from pdisco_jax.cli import options
+
+_CASES = ("train", "inference", "pipeline", "epoch")
+_HEADINGS = (
+    "case",
+    "ViT",
+    "pixels",
+    "devices",
+    "batch",
+    "images/s",
+    "spread",
+    "compile",
+    "memory",
+    "of peak",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cases", nargs="+", choices=_CASES, default=_CASES)
+    parser.add_argument("--backbones", nargs="+", choices=("small", "base", "large", "giant"))
+    parser.add_argument("--image-sizes", nargs="+", type=options.count, metavar="PIXELS")
+    parser.add_argument("--num-devices", nargs="+", type=options.whole_number, help="(default: 1 and all)")
+    parser.add_argument("--batch-size", type=options.count, help="training images on each device")
+    parser.add_argument("--accumulation-steps", type=options.count, default=1)
+    parser.add_argument("--remat", action="store_true", help="recompute each block in the backward pass")
+    options.add_compute_options(parser)
+    parser.add_argument("--seconds", type=options.whole_number, default=5, help="for each measurement")
+    parser.add_argument("--repeats", type=options.count, default=5, help="that share those seconds")
+    parser.add_argument("--trace", metavar="DIR", help="write a profiler trace, for XProf or Perfetto")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
+
+
+def run(args: argparse.Namespace) -> None:
+    import jax
+
+    from pdisco_jax.benchmark.suite import describe_machine, run_suite
+    from pdisco_jax.benchmark.timing import Clock
+
+    settings = {f"model.{name}": getattr(args, name) for name in ("precision", "attention")}
+    settings |= {f"train.{name}": getattr(args, name) for name in ("accumulation_steps", "remat")}
+    grid = (args.cases, args.backbones, args.image_sizes, args.num_devices, args.batch_size)
+    with (
+        jax.profiler.trace(args.trace, create_perfetto_trace=True) if args.trace else contextlib.nullcontext()
+    ):
+        rows = list(run_suite(Clock(args.seconds, args.repeats), *grid, settings))
+    print(
+        json.dumps(describe_machine() | {"results": rows}) if args.json else _table(rows, describe_machine())
+    )
+
+
+def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:
+    def cells(row: dict[str, Any]) -> list[Any]:
+        def optional(name: str, template: str, unit: float = 1) -> str:
+            return template.format(row[name] / unit) if name in row else "-"
+
+        return [
+            *(row[name] for name in ("case", "backbone", "image_size", "devices", "batch_size")),
+            f"{row['images_per_second']:.2f}",
+            f"±{(row['fastest'] - row['slowest']) / row['images_per_second'] / 2:.0%}",
+            optional("compile_seconds", "{:.1f} s"),
+            optional("peak_bytes", "{:.2f} GB", 1e9),
+            optional("share_of_product_rate", "{:.0%}"),
+        ]
+
+    lines = ["".join(f"{cell:>10}" for cell in line) for line in (_HEADINGS, *map(cells, rows))]
+    peaks = {
+        f"The peak is one device's measured {row['precision']} product: {row['product_flops'] / 1e12:.2f} TFLOP/s."
+        for row in rows
+        if "product_flops" in row
+    }
+    return "\n".join([*lines, "", "{device}, {cpu_cores} CPU cores, jax {jax}.".format(**machine), *peaks])
