@@ -24,12 +24,15 @@ def default_config() -> ConfigDict:
             "image_size": 224,
             "train_on_validation": False,
             "validation_fraction": 0.0,  # of each class's training images
+            "augment": True,
+            "cache_gb": 4.0,  # of memory, for a frozen backbone's features
             "threads": 0,  # 0: one for each core
         },
         "model": {
             "backbone": "timm/vit_base_patch14_reg4_dinov2.lvd142m",
             "backbone_mode": "tokens",
             "num_parts": 8,
+            "start": "random",
             "modulation": "layer_norm",
             "part_dropout": 0.3,
             "gumbel": True,
@@ -67,7 +70,8 @@ def default_config() -> ConfigDict:
             "accumulation_steps": 0,  # 0: as many as leave each device one group at a time
             "remat": False,
             "log_every": 10,  # steps
-            "checkpoint_every": 0,  # steps; the end of each epoch is always saved
+            "review_every": 1,  # epochs between a checkpoint, a picture and a validation
+            "checkpoint_every": 0,  # steps, for checkpoints between those
         },
     }
     return ConfigDict(settings).lock()
@@ -75,6 +79,7 @@ def default_config() -> ConfigDict:
 
 # A run may resume with other values of these. Its data and backbone are compared by content.
 FREE_TO_CHANGE = {
+    "data.cache_gb",
     "data.dir",
     "data.name",
     "data.threads",
@@ -85,11 +90,13 @@ FREE_TO_CHANGE = {
     "train.log_every",
     "train.num_devices",
     "train.remat",
+    "train.review_every",
 }
 
 CHOICES = {
     "method": ("pdiscoformer",),
     "model.backbone_mode": ("tokens", "frozen", "full"),
+    "model.start": ("random", "clustered"),
     "model.modulation": ("layer_norm", "scale", "none"),
     "model.precision": ("auto", "bfloat16", "float32"),
     "model.attention": ("auto", "cudnn", "pallas", "xla"),
@@ -106,6 +113,7 @@ _POSITIVE = {
     "train.epochs",
     "train.group_size",
     "train.log_every",
+    "train.review_every",
 }
 _BELOW = {
     "seed": 2**32,

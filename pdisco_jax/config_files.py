@@ -14,6 +14,21 @@ from pdisco_jax.errors import UserError
 BUNDLED = Path(__file__).parent / "configs"
 
 VARIANTS: dict[str, dict[str, Any]] = {
+    # Parts from clustering a frozen backbone's features, which are computed once. See docs/fast-recipe.md.
+    "fast": {
+        "data.augment": False,
+        "model.backbone_mode": "frozen",
+        "model.start": "clustered",
+        "model.enlargement": 4,
+        "loss.equivariance": 0.0,
+        "optimizer.rates.prototypes": 0.0,
+        "optimizer.rates.classifier": 0.03,
+        "optimizer.schedule": "cosine",
+        "train.batch_size": 32,
+        "train.group_size": 8,
+        "train.accumulation_steps": 1,
+        "train.review_every": 14,
+    },
     # The paper's Table 2.
     "no_background": {"loss.background": 0.0},
     "no_entropy": {"loss.entropy": 0.0},

@@ -28,7 +28,7 @@ def make_mesh(num_devices: int = 0) -> Mesh:
 
 
 def _refuse_idle_accelerator() -> None:
-    cpu_was_chosen = jax.config.jax_platforms == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    cpu_was_chosen = jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if jax.default_backend() == "cpu" and not cpu_was_chosen and (extra := hardware.accelerator_extra()):
         raise UserError(
             f"This machine has a {extra.upper()} device, but JAX sees only the CPU. Install the "
@@ -42,7 +42,7 @@ def describe(mesh: Mesh) -> str:
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has one already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pdisco_jax import devices
 from pdisco_jax.config import check_config
-from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.dataset import Dataset, Example, across_classes
 from pdisco_jax.data.sources import open_configured
 from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.errors import UserError
@@ -25,6 +25,7 @@ from pdisco_jax.training import run_folder
 from pdisco_jax.training.checkpoints import Checkpoints
 from pdisco_jax.training.evaluation import Evaluator
 from pdisco_jax.training.loop import Trainer
+from pdisco_jax.training.preparation import prepare
 from pdisco_jax.training.step import BatchPlan, random_key
 from pdisco_jax.weights import dinov2
 from pdisco_jax.weights.loading import load_backbone
@@ -56,6 +57,7 @@ def train_and_evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str,
         *(len(dataset.train), len(dataset.class_names), devices.describe(plan.mesh), workdir),
     )
     with Checkpoints(workdir / "checkpoints") as checkpoints:
+        dataset, params = prepare(method, params, dataset, plan.mesh, resuming=checkpoints.exist())
         trainer = Trainer(method, params, dataset.train, plan, checkpoints)
         _train(trainer, evaluator, dataset, config, workdir)
 
@@ -92,12 +94,12 @@ def _train(
     if steps.start:
         log.info("Resuming after step %d of %d.", steps.start, steps.stop)
     with Monitor(workdir, steps, trainer.steps_per_epoch, config.train.batch_size) as monitor:
-        for step, logged, ends_epoch in trainer.run():
+        for step, logged, for_review in trainer.run():
             monitor.step_done(step, logged)
-            if ends_epoch:
+            if for_review:
                 pictured = dataset.validation or dataset.train
                 monitor.picture(step, "parts", _picture(evaluator, trainer.params, pictured))
-            if ends_epoch and dataset.validation:
+            if for_review and dataset.validation:
                 # Keypoint error needs a pass over the training images, so it waits for the end.
                 without_training = dataclasses.replace(dataset, train=())
                 monitor.validated(step, evaluator.evaluate(trainer.params, without_training, "validation"))
@@ -105,6 +107,5 @@ def _train(
 
 def _picture(evaluator: Evaluator, params: Params, examples: Sequence[Example]) -> Image.Image:
     """The parts of a few examples from across the classes."""
-    ordered = sorted(examples, key=lambda example: example.label)
-    chosen = ordered[:: max(len(ordered) // _PICTURED, 1)][:_PICTURED]
+    chosen = across_classes(examples, _PICTURED)
     return contact_sheet([example.image.decode() for example in chosen], evaluator.maps(params, chosen))

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
@@ -76,6 +78,11 @@ class Block(nn.Module):
 
         qkv = dense(3 * spec.width, "qkv")(LayerNorm(name="attention_norm")(x))
         query, key, value = jnp.unstack(qkv.reshape(*x.shape[:2], 3, spec.heads, HEAD_SIZE), axis=2)
+        if self.is_mutable_collection("intermediates"):
+            scores = jnp.einsum("bhd,bnhd->bhn", query[:, 0], key, preferred_element_type=jnp.float32)
+            self.sow(
+                "intermediates", "class_attention", jax.nn.softmax(scores * HEAD_SIZE**-0.5).mean(axis=1)
+            )
         attended = KERNELS[self.compute.attention](query, key, value).reshape(x.shape)
         update = dense(spec.width, "projection")(attended)
         x += self.param("attention_gain", nn.initializers.ones, (spec.width,)) * update
@@ -121,7 +128,21 @@ class ViT(nn.Module):
         block = _block_type(self.compute)
         for index in range(spec.depth):
             x = block(spec, self.compute, name=f"block_{index}")(x)
-        return LayerNorm(name="norm")(x[:, len(prefix) :]).reshape(batch, spec.grid, spec.grid, spec.width)
+        norm = LayerNorm(name="norm")
+        self.sow("intermediates", "summary", norm(x[:, 0]))
+        return norm(x[:, len(prefix) :]).reshape(batch, spec.grid, spec.grid, spec.width)
+
+    @nn.nowrap
+    def features(self, params: Any, images: Array) -> dict[str, Array]:
+        """The tokens, with two signs of where the object is: the class token's attention and its cosine."""
+        tokens, state = self.apply({"params": params}, images, mutable="intermediates")
+        sown, cells = state["intermediates"], self.spec.grid**2
+        attention = sown[f"block_{self.spec.depth - 1}"]["class_attention"][0][:, -cells:]
+        return {
+            "tokens": tokens,
+            "attention": cells * attention.reshape(tokens.shape[:-1]),  # about 1, which 16 bits hold well
+            "likeness": optax.cosine_similarity(tokens, sown["summary"][0][:, None, None]),
+        }
 
 
 def is_trained(name: str, mode: str) -> bool:

@@ -114,7 +114,7 @@ def epoch(bench: Bench) -> Iterator[Row]:
     steps = max(round(2 * bench.clock.seconds / (bench.step_seconds or np.inf)), 2)
     with tempfile.TemporaryDirectory() as folder, Checkpoints(epath.Path(folder)) as checkpoints:
         trainer = Trainer(bench.method, bench.params, _photos(steps * size), bench.plan, checkpoints)
-        ends = [time.perf_counter() for progress in trainer.run() if progress.ends_epoch]
+        ends = [time.perf_counter() for progress in trainer.run() if progress.for_review]
     rates = (steps * size / np.diff(ends)).tolist()
     yield {"batch_size": size, "flops": arithmetic.training(bench.spec), **spread(rates)}
 

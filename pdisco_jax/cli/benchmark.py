@@ -71,7 +71,7 @@ def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:
 
     lines = ["".join(f"{cell:>10}" for cell in line) for line in (_HEADINGS, *map(cells, rows))]
     peaks = {
-        f"The peak is one device's measured {row['precision']} product: {row['product_flops'] / 1e12:.2f} TFLOP/s."
+        f"Peak: one device's {row['precision']} product, at {row['product_flops'] / 1e12:.2f} TFLOP/s."
         for row in rows
         if "product_flops" in row
     }

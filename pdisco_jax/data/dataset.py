@@ -27,6 +27,7 @@ class Example:
     keypoints: np.ndarray | None = None  # a row of x, y, visible for each
     foreground: Callable[[], np.ndarray] | None = None  # boolean
     part_labels: Callable[[], np.ndarray] | None = None  # a category for each pixel
+    features: Callable[[], np.void] | None = None  # a frozen backbone's, of the test view
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +85,12 @@ class Dataset:
         return dataclasses.replace(
             self, class_names=tuple(names), train=train, validation=validation, test=test
         )
+
+
+def across_classes(examples: Sequence[Example], count: int) -> list[Example]:
+    """At most `count` examples, with each class in proportion."""
+    ordered, count = sorted(examples, key=lambda example: example.label), min(count, len(examples))
+    return [ordered[index * len(ordered) // count] for index in range(count)]
 
 
 def digest_of_images(examples: Sequence[Example]) -> str:

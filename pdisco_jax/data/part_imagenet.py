@@ -67,7 +67,8 @@ def _dataset(layout: str, *splits: Sequence[_Photo]) -> Dataset:
 
 
 def _read_coco(listing: epath.Path, locate: Callable[[str], epath.Path]) -> list[_Photo]:
-    coco, annotations = read_json(listing), collections.defaultdict(list)
+    coco = read_json(listing)
+    annotations: dict[Any, list[Json]] = collections.defaultdict(list)
 
     def photo(image: Json) -> _Photo:
         name, drawn = image["file_name"].rpartition("/")[2], annotations[image["id"]]

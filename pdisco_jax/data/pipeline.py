@@ -15,12 +15,20 @@ Batch = dict[str, Any]
 
 
 def training_batches(
-    examples: Sequence[Example], *, size: int, batch_size: int, seed: int, steps: range, threads: int = 0
+    examples: Sequence[Example],
+    *,
+    size: int,
+    batch_size: int,
+    seed: int,
+    steps: range,
+    augmented: bool = True,
+    threads: int = 0,
 ) -> Iterator[Batch]:
     """A batch depends on the seed and its step alone, so a run resumes from a step number."""
 
     def view(example: Example, rng: np.random.Generator) -> Batch:
-        return {"image": augment(example.image.decode(), size, rng), "label": np.int32(example.label)}
+        seen = {"image": augment(example.image.decode(), size, rng)} if augmented else _plain(example, size)
+        return seen | {"label": np.int32(example.label)}
 
     stream = grain.MapDataset.source(examples).seed(seed).shuffle().repeat().random_map(view)
     used_per_epoch = len(examples) // batch_size * batch_size
@@ -46,10 +54,17 @@ def evaluation_batches(
     return _prefetch(grain.MapDataset.range(padded).map(read), batch_size, threads)
 
 
-def _test_view(example: Example, size: int) -> Batch:
+def _plain(example: Example, size: int) -> Batch:
+    """The test view's pixels or, where they are cached, its tokens."""
+    if example.features:
+        return {"tokens": example.features()["tokens"]}
     image = example.image.decode()
-    crop = CentreCrop(*image.size, size)
-    view = {"image": crop.image(image), "label": np.int32(example.label)}
+    return {"image": CentreCrop(*image.size, size).image(image)}
+
+
+def _test_view(example: Example, size: int) -> Batch:
+    crop = CentreCrop(*example.image.size(), size)
+    view = _plain(example, size) | {"label": np.int32(example.label)}
     if example.box is not None:
         view["box"] = crop.box(example.box)
     if example.keypoints is not None:

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
@@ -14,12 +15,27 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
 from pdisco_jax.backbones.vit import ViT
+from pdisco_jax.data.transforms import Normalisation
+from pdisco_jax.methods.sample import Sample
 
 # Flat, with names like "backbone/block_0/qkv/kernel" and "head/prototypes".
 Params = dict[str, Any]
 Maps = Float[Array, "batch height width channels"]
 
 _TOKENS_IN_A_PIECE = 600
+
+
+class Encoded(NamedTuple):
+    """Images that the backbone has already seen."""
+
+    tokens: Float[Array, "batch grid grid width"]
+
+
+Inputs = Float[Array, "batch size size 3"] | Encoded
+
+
+def inputs_of(batch: Mapping[str, Array], normalisation: Normalisation) -> Inputs:
+    return Encoded(batch["tokens"]) if "tokens" in batch else normalisation(batch["image"])
 
 
 class Outputs(NamedTuple):
@@ -36,19 +52,28 @@ class Network:
     backbone: ViT
     head: nn.Module
 
-    def tokens(self, params: Params, images: Array) -> Array:
-        encode = functools.partial(_apply, self.backbone, "backbone", params)
+    def tokens(self, params: Params, inputs: Inputs) -> Array:
+        if isinstance(inputs, Encoded):
+            return inputs.tokens.astype(jnp.float32)
+        return self._over_images(functools.partial(_apply, self.backbone, "backbone", params), inputs)
+
+    def features(self, params: Params, images: Array) -> dict[str, Array]:
+        return self._over_images(
+            functools.partial(self.backbone.features, _nested("backbone", params)), images
+        )
+
+    def _over_images(self, function: Callable[[Array], Any], images: Array) -> Any:
         if not self.backbone.compute.in_pieces:
-            return encode(images)
+            return function(images)
         together = math.gcd(len(images), max(_TOKENS_IN_A_PIECE // self.backbone.spec.tokens, 1))
-        pieces = jax.lax.map(encode, images.reshape(-1, together, *images.shape[1:]))
-        return jax.lax.collapse(pieces, 0, 2)
+        pieces = jax.lax.map(function, images.reshape(-1, together, *images.shape[1:]))
+        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pieces)
 
     def read_out(self, params: Params, tokens: Array, *draws: Array | None) -> Outputs:
         return _apply(self.head, "head", params, tokens, *draws)
 
-    def __call__(self, params: Params, images: Array, *draws: Array | None) -> Outputs:
-        return self.read_out(params, self.tokens(params, images), *draws)
+    def __call__(self, params: Params, inputs: Inputs, *draws: Array | None) -> Outputs:
+        return self.read_out(params, self.tokens(params, inputs), *draws)
 
     def init(self, key: PRNGKeyArray) -> Params:
         side = self.backbone.spec.image_size
@@ -78,7 +103,11 @@ def _init(module: nn.Module, scope: str, key: PRNGKeyArray, input_shape: tuple[i
 
 
 def _apply(module: nn.Module, scope: str, params: Params, *inputs: Any) -> Any:
-    return module.apply({"params": traverse_util.unflatten_dict(params, sep="/")[scope]}, *inputs)
+    return module.apply({"params": _nested(scope, params)}, *inputs)
+
+
+def _nested(scope: str, params: Params) -> Any:
+    return traverse_util.unflatten_dict(params, sep="/")[scope]
 
 
 def _is_backbone_matrix(name: str) -> bool:
@@ -97,6 +126,15 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def make_head(self, num_classes: int) -> nn.Module: ...
 
+    @property
+    @abc.abstractmethod
+    def needs_pixels(self) -> bool:
+        """Whether `loss` would refuse `Encoded` inputs, even with the backbone frozen."""
+
+    @abc.abstractmethod
+    def clustered_start(self, sample: Sample) -> Params:
+        """Those of the head's parameters that clustering can set."""
+
     @abc.abstractmethod
     def parameter_group(self, name: str) -> str | None:
         """The key in `optimizer.rates` that trains this parameter, or None if it is frozen."""
@@ -107,6 +145,6 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def loss(
-        self, params: Params, images: Array, labels: Array, draws: Any
+        self, params: Params, inputs: Inputs, labels: Array, draws: Any
     ) -> tuple[Array, dict[str, Array]]:
-        """One device's loss and values to log, on normalised images. Their means over devices count."""
+        """One device's loss and values to log. Their means over devices count."""

@@ -23,6 +23,9 @@ class Checkpoints:
     def __exit__(self, *_: object) -> None:
         self._manager.close()  # waits for a save in flight
 
+    def exist(self) -> bool:
+        return self._manager.latest_step() is not None
+
     def save(self, step: int, state: TrainState) -> None:
         self._manager.save(step, args=ocp.args.StandardSave(state))
 

@@ -15,7 +15,7 @@ from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.data.pipeline import Batch, evaluation_batches
 from pdisco_jax.data.transforms import UNNORMALISED, Normalisation
 from pdisco_jax.devices import BY_IMAGE, REPLICATED
-from pdisco_jax.methods.base import Network, Outputs, Params
+from pdisco_jax.methods.base import Network, Outputs, Params, inputs_of
 from pdisco_jax.metrics.agreement import Agreement
 from pdisco_jax.metrics.classification import Accuracy
 from pdisco_jax.metrics.entropy import MapEntropy
@@ -79,19 +79,19 @@ class Evaluator:
         return jax.jit(sharded, static_argnums=3)
 
     def _outputs(self, params: Params, batch: Batch, split: Array, classifies: bool) -> Outputs:
-        network, pixels = self._network, batch["image"]
+        network = self._network
         if self._protocol == "default":
-            return network(params, self._normalisation(pixels))
+            return network(params, inputs_of(batch, self._normalisation))
         # Noise belongs to an image's place in its split, so it is the same for any batches and devices.
         key = jax.random.fold_in(random_key(self._seed, "evaluation"), split)
         shape = (network.backbone.spec.grid,) * 2 + (network.head.num_parts + 1,)
         noise = jax.vmap(lambda index: jax.random.gumbel(jax.random.fold_in(key, index), shape))(
             batch["index"]
         )
-        parts = network(params, UNNORMALISED(pixels), noise)
+        parts = network(params, UNNORMALISED(batch["image"]), noise)
         if not classifies:
             return parts
-        return network(params, self._normalisation(pixels), noise)._replace(maps=parts.maps)
+        return network(params, self._normalisation(batch["image"]), noise)._replace(maps=parts.maps)
 
     def _run(
         self, params: Params, examples: Sequence[Example], split: str, classifies: bool
@@ -99,7 +99,7 @@ class Evaluator:
         classifies |= self._protocol == "default"  # where logits cost nothing, one program serves both
         for batch in evaluation_batches(examples, size=self._size, batch_size=self._batch_size):
             batch = devices.place(batch, self._mesh, BY_IMAGE)
-            inputs = {"image": batch.pop("image"), "index": batch["index"]}
+            inputs = {name: batch.pop(name) for name in ("image", "tokens", "index") if name in batch}
             yield batch, self.forward(params, inputs, np.int32(SPLITS.index(split)), classifies)
 
     def _gather(

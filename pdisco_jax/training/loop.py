@@ -24,7 +24,7 @@ _STEPS_AHEAD = 3
 class Progress(NamedTuple):
     step: int  # how many are done
     logged: dict[str, np.ndarray]  # means since the last that had any
-    ends_epoch: bool  # if so, `Trainer.params` is at this step
+    for_review: bool  # if so, an epoch has ended, and `Trainer.params` is at this step
 
 
 class Trainer:
@@ -36,12 +36,8 @@ class Trainer:
         plan: BatchPlan,
         checkpoints: Checkpoints,
     ) -> None:
-        self._config, self._examples, self._plan, self._checkpoints = (
-            method.config,
-            examples,
-            plan,
-            checkpoints,
-        )
+        self._config, self._examples = method.config, examples
+        self._plan, self._checkpoints = plan, checkpoints
         self.steps_per_epoch = len(examples) // method.config.train.batch_size
         self.total_steps = self.steps_per_epoch * method.config.train.epochs
 
@@ -72,6 +68,7 @@ class Trainer:
             batch_size=config.train.batch_size,
             seed=config.seed,
             steps=range(self.first_step, self.total_steps),
+            augmented=config.data.augment,
             threads=config.data.threads,
         )
         queued: collections.deque[tuple[int, dict]] = collections.deque()
@@ -85,13 +82,18 @@ class Trainer:
                 logged = {}
                 if done % config.train.log_every == 0 or self._saves_at(done):
                     logged, unlogged = _finite_means(unlogged, done), []
-                yield Progress(done, logged, done % self.steps_per_epoch == 0)
+                yield Progress(done, logged, self._reviews_at(done))
             if self._saves_at(step):
                 self._checkpoints.save(step, self._state)
 
+    def _reviews_at(self, step: int) -> bool:
+        return (
+            step % (self._config.train.review_every * self.steps_per_epoch) == 0 or step == self.total_steps
+        )
+
     def _saves_at(self, step: int) -> bool:
         every = self._config.train.checkpoint_every
-        return step % self.steps_per_epoch == 0 or (every > 0 and step % every == 0)
+        return self._reviews_at(step) or (every > 0 and step % every == 0)
 
 
 def _finite_means(steps: list[dict], step: int) -> dict[str, np.ndarray]:

@@ -20,7 +20,7 @@ from pdisco_jax.data.pipeline import Batch
 from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.devices import BATCH_AXIS, REPLICATED
 from pdisco_jax.errors import UserError
-from pdisco_jax.methods.base import Method, Params
+from pdisco_jax.methods.base import Method, Params, inputs_of
 
 # A batch is [passes, images of a pass, ...], and the devices share each pass.
 BY_PASS = PartitionSpec(None, BATCH_AXIS)
@@ -97,9 +97,9 @@ def gradients(
     def one_pass(inputs: tuple[Batch, Array]) -> tuple[Params, dict[str, Array]]:
         part, indices = inputs
         draws = jax.vmap(functools.partial(method.draw, key))(indices)
-        images = Normalisation()(part["image"])
+        seen = inputs_of(part, Normalisation())
         (loss, logged), grads = jax.value_and_grad(
-            lambda trained: method.loss(trained | frozen, images, part["label"], draws), has_aux=True
+            lambda trained: method.loss(trained | frozen, seen, part["label"], draws), has_aux=True
         )(trained)
         return grads, logged | {"loss/total": loss}
 

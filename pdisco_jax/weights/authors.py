@@ -31,6 +31,7 @@ def from_torch(tensors: Tensors) -> Model:
 
 
 def to_torch(model: Model) -> Tensors:
+    assert isinstance(model.head, PartHead)
     return key_table.to_torch(_key_table(model.backbone, model.head), model.params)
 
 

@@ -104,5 +104,5 @@ def fingerprint(params: Params) -> str:
     digest = hashlib.sha256()
     for name in sorted(params):
         digest.update(f"{name}{params[name].shape}".encode())
-        digest.update(np.ascontiguousarray(params[name], np.float32))
+        digest.update(np.ascontiguousarray(params[name], np.float32).data)
     return digest.hexdigest()

@@ -8,10 +8,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from pdisco_jax.backbones import vit
 from pdisco_jax.devices import BATCH_AXIS
-from pdisco_jax.methods.base import Maps, Method, Params
+from pdisco_jax.methods.base import Encoded, Inputs, Maps, Method, Params
 from pdisco_jax.methods.pdiscoformer import losses
 from pdisco_jax.methods.pdiscoformer.head import PartHead
+from pdisco_jax.methods.pdiscoformer.start import clustered_prototypes
 from pdisco_jax.methods.pdiscoformer.warp import Warp, draw_warp, warp_back, warp_image
+from pdisco_jax.methods.sample import Sample
 
 
 class Draws(NamedTuple):
@@ -28,6 +30,15 @@ class PDiscoFormer(Method):
         model = self.config.model
         settings = ("num_parts", "modulation", "gumbel", "hard_maps", "temperature", "enlargement")
         return PartHead(num_classes=num_classes, **{name: model[name] for name in settings})
+
+    @property
+    def needs_pixels(self) -> bool:
+        return self.config.loss.equivariance > 0  # for the warped view
+
+    def clustered_start(self, sample: Sample) -> Params:
+        return {
+            "head/prototypes": clustered_prototypes(sample, self.config.model.num_parts, self.config.seed)
+        }
 
     def parameter_group(self, name: str) -> str | None:
         scope, _, inner = name.partition("/")
@@ -47,14 +58,15 @@ class PDiscoFormer(Method):
         return Draws(noise, warped_noise, part_kept, warp)
 
     def loss(
-        self, params: Params, images: Array, labels: Array, draws: Draws
+        self, params: Params, inputs: Inputs, labels: Array, draws: Draws
     ) -> tuple[Array, dict[str, Array]]:
         config, network = self.config, self.network.with_enlargement(1)
-        batch, image_size = images.shape[:2]
-        needs_warp = config.loss.equivariance > 0
+        batch, image_size = len(labels), network.backbone.spec.image_size
 
-        views = jnp.concatenate([images, jax.vmap(warp_image)(images, draws.warp)]) if needs_warp else images
-        tokens = network.tokens(params, views)
+        if self.needs_pixels:
+            assert not isinstance(inputs, Encoded)
+            inputs = jnp.concatenate([inputs, jax.vmap(warp_image)(inputs, draws.warp)])
+        tokens = network.tokens(params, inputs)
         dropout = draws.part_kept / (1 - config.model.part_dropout)
         maps, embeddings, _, logits = network.read_out(params, tokens[:batch], draws.noise, dropout)
 
@@ -69,7 +81,7 @@ class PDiscoFormer(Method):
             "total_variation": losses.total_variation(maps),
             "concentration": losses.concentration(maps),
         }
-        if needs_warp:
+        if self.needs_pixels:
             warped_maps = network.read_out(params, tokens[batch:], draws.warped_noise).maps
             warped_back = jax.vmap(warp_back, in_axes=(0, 0, None))(warped_maps, draws.warp, image_size)
             terms["equivariance"] = losses.equivariance(maps, warped_back)

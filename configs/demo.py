@@ -1,0 +1,18 @@
+"""A first run: drawn birds, a pretrained ViT-S and the fast recipe. It takes under a minute on two cores.
+
+make demo
+"""
+
+from ml_collections import ConfigDict
+
+from pdisco_jax.config import default_config
+from pdisco_jax.config_files import VARIANTS
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.update_from_flattened_dict(VARIANTS["fast"])
+    config.data.name = "creatures"
+    config.model.backbone = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
+    config.model.num_parts = 6
+    return config

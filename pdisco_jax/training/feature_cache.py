@@ -1,0 +1,93 @@
+"""Keeps features between epochs and between runs: in memory, else on disk, else not at all."""
+
+import dataclasses
+import functools
+import logging
+import os
+import pathlib
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from etils import epath
+
+from pdisco_jax.data.dataset import SPLITS, Dataset, Example
+from pdisco_jax.files import atomically, cache_dir
+from pdisco_jax.training.encoder import Encoder
+
+log = logging.getLogger(__name__)
+
+_LEFT_FREE = 2 * 10**9  # bytes of disk, for checkpoints and everything else
+_ABANDONED_AFTER = 3600  # seconds without a write
+
+
+class FeatureCache:
+    def __init__(self, encoder: Encoder, memory_bytes: float) -> None:
+        self._encoder, self._memory_left = encoder, memory_bytes
+        self._folder = cache_dir() / "features"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for draft in self._folder.glob(".*.partial"):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:
+                draft.unlink(missing_ok=True)
+
+    def attach(self, dataset: Dataset) -> Dataset:
+        """Gives the examples their `features`. Training, read most often, has first call on memory."""
+        train, validation, test = (self._attach(getattr(dataset, split), split) for split in SPLITS)
+        return dataclasses.replace(dataset, train=train, validation=validation, test=test)
+
+    def _attach(self, examples: Sequence[Example], split: str) -> Sequence[Example]:
+        if not examples or not (read := self._store(examples, split)):
+            return examples
+        return [
+            dataclasses.replace(example, features=functools.partial(read, index))
+            for index, example in enumerate(examples)
+        ]
+
+    def _store(self, examples: Sequence[Example], split: str) -> Callable[[int], np.void] | None:
+        record, path = self._encoder.record, self._folder / self._encoder.key(examples)
+        size = len(examples) * record.itemsize
+        fits_memory, fits_disk = size <= self._memory_left, size + _LEFT_FREE <= _free_bytes(self._folder)
+
+        def report(where: str) -> None:
+            log.info("Features of the %s images (%.2f GB): %s.", split, size / 1e9, where)
+
+        if path.exists() and path.stat().st_size == size:
+            report(f"reused from {self._folder}")
+        elif fits_disk and (fits_memory or self._disk_is_quicker(examples)):
+            report(f"computed once, and kept in {self._folder}")
+            with atomically(epath.Path(path)) as draft, open(draft, "wb") as file:
+                file.writelines(x.tobytes() for x in self._encoder.records(examples))
+                file.flush()
+                os.fsync(file.fileno())
+        elif fits_memory:
+            report("computed once, and kept in memory alone, since the disk is full")
+            self._memory_left -= size
+            return np.fromiter(self._encoder.records(examples), record, len(examples)).__getitem__
+        else:
+            report(f"recomputed at each use, since the disk is too {'slow' if fits_disk else 'full'}")
+            return None
+
+        if not fits_memory:  # Plain reads leave the memory to the system's cache, where a mapping would not.
+            return lambda index: np.fromfile(path, record, count=1, offset=index * record.itemsize)[0]
+        self._memory_left -= size
+        return np.fromfile(path, record).__getitem__
+
+    def _disk_is_quicker(self, examples: Sequence[Example]) -> bool:
+        seconds_to_read = self._encoder.record.itemsize / _bytes_per_second(self._folder)
+        return seconds_to_read < self._encoder.seconds_per_image(examples)
+
+
+def _free_bytes(folder: pathlib.Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def _bytes_per_second(folder: pathlib.Path) -> float:
+    """Times a write, since a read would come from the system's cache."""
+    probe = np.random.default_rng(0).bytes(2**25)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        start = time.perf_counter()
+        file.write(probe)
+        os.fsync(file.fileno())
+        return len(probe) / (time.perf_counter() - start)

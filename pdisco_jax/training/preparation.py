@@ -1,0 +1,33 @@
+"""What happens before the first step: features are cached, and the head is started by clustering."""
+
+import logging
+
+from jax.sharding import Mesh
+
+from pdisco_jax.data.dataset import Dataset, across_classes
+from pdisco_jax.methods.base import Method, Params
+from pdisco_jax.methods.sample import MAX_IMAGES, Sample
+from pdisco_jax.training.encoder import Encoder
+from pdisco_jax.training.feature_cache import FeatureCache
+
+log = logging.getLogger(__name__)
+
+
+def prepare(
+    method: Method, params: Params, dataset: Dataset, mesh: Mesh, resuming: bool
+) -> tuple[Dataset, Params]:
+    """The data, with features where the recipe lets them be reused, and the parameters to start from."""
+    config = method.config
+    caches = config.model.backbone_mode == "frozen" and not config.data.augment and not method.needs_pixels
+    clusters = config.model.start == "clustered" and not resuming
+    if not (caches or clusters):
+        return dataset, params
+
+    encoder = Encoder(method.network, params, mesh)
+    if caches:
+        dataset = FeatureCache(encoder, 1e9 * config.data.cache_gb).attach(dataset)
+    if not clusters:
+        return dataset, params
+    chosen = across_classes(dataset.train, MAX_IMAGES)
+    log.info("Finding parts by clustering %d images.", len(chosen))
+    return dataset, params | method.clustered_start(Sample.of(encoder.records(chosen)))
