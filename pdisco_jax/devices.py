@@ -28,7 +28,9 @@ def make_mesh(num_devices: int = 0) -> Mesh:
 
 
 def _refuse_idle_accelerator() -> None:
-    cpu_was_chosen = jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    cpu_was_chosen = jax.config.values["jax_platforms"] == "cpu" or os.environ.get(
+        "CUDA_VISIBLE_DEVICES"
+    ) in ("", "-1")
     if jax.default_backend() == "cpu" and not cpu_was_chosen and (extra := hardware.accelerator_extra()):
         raise UserError(
             f"This machine has a {extra.upper()} device, but JAX sees only the CPU. Install the "

@@ -42,6 +42,7 @@ def pdisco(capsys):
     from pdisco_jax import cli
 
     def run(*words):
+        capsys.readouterr()
         status = cli.main([str(word) for word in words])
         printed = capsys.readouterr()
         assert status == 0, printed.err

@@ -25,11 +25,8 @@ def xla_attention(query: Heads, key: Heads, value: Heads) -> Heads:
         return jnp.matmul(a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
 
     query, key, value = (x.swapaxes(1, 2) for x in (query * HEAD_SIZE**-0.5, key, value))
-    scores = product(query, key.mT)
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    # Dividing after the product touches head_size numbers a token, not one for every other token.
-    mixed = product(weights.astype(value.dtype), value) / weights.sum(-1, keepdims=True)
-    return mixed.astype(value.dtype).swapaxes(1, 2)
+    weights = jax.nn.softmax(product(query, key.mT)).astype(value.dtype)
+    return product(weights, value).astype(value.dtype).swapaxes(1, 2)
 
 
 def cudnn_attention(query: Heads, key: Heads, value: Heads) -> Heads:

@@ -55,11 +55,7 @@ class Encoder:
         """Differs whenever the records would: with the weights, the images' bytes or the preprocessing."""
         return hashlib.sha256(repr((self._identity, digest_of_images(examples))).encode()).hexdigest()
 
-    def records(self, examples: Sequence[Example]) -> Iterator[np.void]:
-        """In order, and from the cache if the examples are in it."""
-        if all(example.features for example in examples):
-            yield from (example.features() for example in examples if example.features)
-            return
+    def encode(self, examples: Sequence[Example]) -> Iterator[np.void]:
         bare = [dataclasses.replace(example, foreground=None, part_labels=None) for example in examples]
         results = (
             (batch["valid"], self._encode(self._params, devices.place(batch["image"], self._mesh, BY_IMAGE)))
@@ -73,7 +69,7 @@ class Encoder:
 
     def seconds_per_image(self, examples: Sequence[Example]) -> float:
         few = examples[: 4 * self._batch_size]
-        list(self.records(few[:1]))  # compiles
+        list(self.encode(few[:1]))  # compiles
         start = time.perf_counter()
-        list(self.records(few))
+        list(self.encode(few))
         return (time.perf_counter() - start) / len(few)

@@ -58,13 +58,13 @@ class FeatureCache:
         elif fits_disk and (fits_memory or self._disk_is_quicker(examples)):
             report(f"computed once, and kept in {self._folder}")
             with atomically(epath.Path(path)) as draft, open(draft, "wb") as file:
-                file.writelines(x.tobytes() for x in self._encoder.records(examples))
+                file.writelines(x.tobytes() for x in self._encoder.encode(examples))
                 file.flush()
                 os.fsync(file.fileno())
         elif fits_memory:
             report("computed once, and kept in memory alone, since the disk is full")
             self._memory_left -= size
-            return np.fromiter(self._encoder.records(examples), record, len(examples)).__getitem__
+            return np.fromiter(self._encoder.encode(examples), record, len(examples)).__getitem__
         else:
             report(f"recomputed at each use, since the disk is too {'slow' if fits_disk else 'full'}")
             return None

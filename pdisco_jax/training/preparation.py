@@ -30,4 +30,6 @@ def prepare(
         return dataset, params
     chosen = across_classes(dataset.train, MAX_IMAGES)
     log.info("Finding parts by clustering %d images.", len(chosen))
-    return dataset, params | method.clustered_start(Sample.of(encoder.records(chosen)))
+    cached = [example.features for example in chosen if example.features]
+    sample = Sample.of((read() for read in cached) if cached else encoder.encode(chosen))
+    return dataset, params | method.clustered_start(sample)

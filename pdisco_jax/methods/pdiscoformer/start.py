@@ -9,7 +9,7 @@ from pdisco_jax.errors import UserError
 from pdisco_jax.methods.foreground import Mask, find_foreground
 from pdisco_jax.methods.sample import Sample
 
-_FOCUS = 0.8  # the power of attention that weights a cell, so that telling regions get finer parts
+_FOCUS = 0.6  # the power of attention that weights a cell, so that telling regions get finer parts
 _BETWEEN_IMAGES = 2.0  # how strongly the directions that tell images apart are damped
 _DIMENSIONS = 32
 _POINTS = 8000

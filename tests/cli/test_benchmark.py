@@ -1,0 +1,61 @@
+"""That the benchmark measures what it says. No test depends on how long anything takes."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from pdisco_jax.backbones import vit
+from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.benchmark import arithmetic
+from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
+from pdisco_jax.training.optimizer import make_optimizer
+from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
+from tests.helpers import make_config
+
+QUICK = ["benchmark", "--image-sizes=56", "--batch-size=2", "--seconds=0", "--repeats=2"]
+
+
+@pytest.fixture(autouse=True)
+def _tiny_model(monkeypatch):
+    monkeypatch.setitem(vit.SIZES, "small", vit.ViTSpec(width=64, depth=1, mlp_width=64))
+
+
+def test_every_case_reports_its_speed(pdisco):
+    rows = json.loads(pdisco(*QUICK, "--num-devices=2", "--json"))["results"]
+    assert [row["case"] for row in rows] == ["train", "inference", "inference", "pipeline", "epoch"]
+    assert all(0 < row["slowest"] <= row["images_per_second"] <= row["fastest"] for row in rows)
+    assert (rows[0]["devices"], rows[0]["batch_size"], rows[1]["batch_size"]) == (2, 4, 2)
+    assert {"compile_seconds", "peak_bytes", "share_of_product_rate"} <= rows[0].keys()
+
+
+def test_the_table_and_the_trace(pdisco, tmp_path):
+    table = pdisco(*QUICK, "--cases=inference", "--num-devices=1", "--trace", tmp_path).splitlines()
+    assert table[1].split()[:5] == ["inference", "small", "56", "1", "1"]
+    assert any(tmp_path.rglob("*.xplane.pb"))
+
+
+def test_a_wrong_size_is_refused_at_once(refusal):
+    assert "multiple of 14" in refusal("benchmark", "--image-sizes", "224", "500")
+
+
+@pytest.mark.parametrize(("grid", "forward", "training"), [(37, 303, 1350), (16, 47, 192)])
+def test_the_operation_counts_of_vit_b(grid, forward, training):
+    spec = dataclasses.replace(vit.SIZES["base"], grid=grid)
+    counts = arithmetic.forward(spec) / 1e9, arithmetic.training(spec) / 1e9
+    assert counts == pytest.approx((forward, training), rel=0.005)
+
+
+def test_the_step_does_little_beyond_the_arithmetic_that_it_needs():
+    """XLA's own count for ViT-B at 518 pixels, with no loop to hide work in."""
+    spec = vit.SIZES["base"]
+    config = make_config({"train.batch_size": 2, "train.group_size": 2, "train.num_devices": 1})
+    method = PDiscoFormer(config, vit.ViT(spec, Compute("bfloat16")), num_classes=200)
+    plan, optimizer = BatchPlan.of(config.train), make_optimizer(method, steps_per_epoch=10)
+    trained, frozen = split_params(method, jax.eval_shape(method.network.init, jax.random.key(0)))
+    state = initial_state(method, optimizer, {n: np.zeros(x.shape) for n, x in trained.items()}, plan.mesh)
+    batch = plan.place({"image": np.zeros((2, 518, 518, 3), np.uint8), "label": np.zeros(2, np.int32)})
+    counted = make_step(method, optimizer, plan.mesh).lower(state, frozen, batch).cost_analysis()["flops"]
+    assert 1 <= counted / 2 / arithmetic.training(spec) <= 1.1

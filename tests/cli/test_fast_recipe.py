@@ -1,0 +1,111 @@
+"""The fast recipe and its feature cache, through `pdisco train`."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from pdisco_jax import cli
+from pdisco_jax.report.monitor import Monitor
+from pdisco_jax.training import encoder, feature_cache
+from pdisco_jax.weights.loading import load_model
+from tests.helpers import VIT_SMALL, as_flags, assert_trees_close, tiny_backbone_tensors, tiny_settings
+from tests.layouts import jpeg, write_cub
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Runs the recipe with an empty cache at first. Returns its weights and how many images it encoded."""
+    monkeypatch.setenv("PDISCO_CACHE", str(tmp_path / "cache"))
+    settings = tiny_settings(tmp_path) | {"data.dir": write_cub(tmp_path / "cub", per_class=8)}
+    original, encoded = encoder.evaluation_batches, []
+
+    def counted(examples, **options):
+        encoded.extend(examples)
+        return original(examples, **options)
+
+    def run(name, changes=None):
+        encoded.clear()
+        flags = as_flags(settings | {"train.num_devices": 1, "train.batch_size": 8} | (changes or {}))
+        if cli.main(["train", "--config=cub:fast", f"--workdir={tmp_path / name}", *flags]):
+            return None
+        return load_model(str(tmp_path / name)).params, len(encoded)
+
+    monkeypatch.setattr(encoder, "evaluation_batches", counted)
+    return run
+
+
+def test_features_are_reused_until_the_data_the_weights_or_the_size_change(train, tmp_path):
+    assert train("first")[1] == 40
+    assert train("second", {"model.num_parts": 2, "seed": 1})[1] == 0
+    (tmp_path / "cub/images/001.Bird_1/10.jpg").write_bytes(jpeg(99))
+    assert train("test image")[1] == 20
+    assert train("size", {"data.image_size": 70})[1] == 40
+    tensors = tiny_backbone_tensors()
+    save_file(tensors | {"norm.bias": tensors["norm.bias"] + 1}, tmp_path / "backbone.safetensors")
+    assert train("weights")[1] == 40
+
+
+def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, monkeypatch):
+    def anew(name, memory, free, disk_speed):
+        monkeypatch.setenv("PDISCO_CACHE", str(tmp_path / "caches" / name))
+        monkeypatch.setattr(feature_cache, "_free_bytes", lambda _: free)
+        monkeypatch.setattr(feature_cache, "_bytes_per_second", lambda _: disk_speed)
+        weights, _ = train(name, {"data.cache_gb": memory})
+        return weights, len(list((tmp_path / "caches" / name).glob("features/*")))
+
+    expected, files = anew("memory", memory=1, free=1e12, disk_speed=1)
+    assert files == 2
+    for name, memory, free, expected_files in (("spilled", 0, 1e12, 2), ("no disk", 1, 0, 0)):
+        weights, files = anew(name, memory, free, disk_speed=1e15)
+        np.testing.assert_equal((weights, files), (expected, expected_files))
+    for name, free, disk_speed in (("full disk", 0, 1e15), ("slow disk", 1e12, 1)):
+        weights, files = anew(name, 0, free, disk_speed)  # recomputed, without the rounding to 16 bits
+        assert files == 0
+        assert_trees_close(weights, expected, 5e-3)
+
+
+def test_a_truncated_cache_file_is_computed_again(train, tmp_path):
+    expected, _ = train("first")
+    for file in (tmp_path / "cache/features").iterdir():
+        file.write_bytes(file.read_bytes()[:-10])
+    np.testing.assert_equal(train("second"), (expected, 40))
+
+
+def test_it_resumes_to_the_same_bits(train, monkeypatch):
+    expected, _ = train("whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitor, "step_done", lambda _, step, __: step == 3 and signal_interrupt())
+        assert train("cut", {"train.review_every": 1}) is None
+    np.testing.assert_equal(train("cut")[0], expected)
+
+
+def signal_interrupt():
+    raise KeyboardInterrupt
+
+
+def test_the_result_is_an_ordinary_model(train, tmp_path, pdisco):
+    weights, _ = train("run")
+    stored = json.loads((tmp_path / "run/metrics.json").read_text())
+    from_pixels = json.loads(pdisco("evaluate", tmp_path / "run/model", "--data", tmp_path / "cub", "--json"))
+    assert from_pixels == pytest.approx(stored, abs=0.1)
+    assert stored["enlargement"] == 4
+    pdisco("convert", tmp_path / "run", tmp_path / "torch.safetensors", "--to=torch")
+    prototypes = load_file(tmp_path / "torch.safetensors")["fc_landmarks.weight"]
+    np.testing.assert_array_equal(prototypes[..., 0, 0], weights["head/prototypes"])
+
+
+def test_the_demo_finds_the_creatures_parts(tmp_path, pdisco):
+    pdisco("train", "--config=demo", "--workdir", tmp_path, "--config.train.num_devices=1")
+    scores = json.loads((tmp_path / "metrics.json").read_text())
+    assert min(scores["top1"], scores["nmi"]) > 80
+    assert (tmp_path / "parts.png").exists()
+
+
+def test_real_flowers_train_and_score(real_data, tmp_path, pdisco):
+    flags = as_flags({"model.backbone": VIT_SMALL, "data.image_size": 112, "train.num_devices": 1})
+    pdisco("train", "--config=flowers:fast", *flags, "--data", real_data / "flowers10", "--workdir", tmp_path)
+    scores = json.loads((tmp_path / "metrics.json").read_text())
+    assert scores["images"] == 322
+    assert scores["top1"] > 90

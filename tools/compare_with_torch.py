@@ -1,0 +1,88 @@
+"""Measures this package beside PyTorch in one run, on one device, and prints the ratios.
+
+    python tools/compare_with_torch.py [--torch-python PATH]
+
+Each measurement has its own process, since neither framework gives a GPU's memory back.
+With no options, a GPU measures ViT-B at 518 pixels and a CPU measures ViT-S at 224.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from pdisco_jax.hardware import accelerator_extra
+
+PEER = Path(__file__).with_name("torch_peer.py")
+PEER_MODES = {"eager": "PyTorch, float32 eager", "compiled": "PyTorch, bfloat16 compiled"}
+
+
+def run(*words: object) -> tuple[Any, int]:
+    """A command's JSON output, and the most memory that its process held."""
+    with subprocess.Popen([str(word) for word in words], stdout=subprocess.PIPE) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"error: {' '.join(map(str, words))} failed.")
+    return json.loads(output), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def compare(args: argparse.Namespace) -> list[dict[str, Any]]:
+    run(args.torch_python, PEER, "check")
+    timing = ("--seconds", args.seconds, "--repeats", args.repeats)
+    ours = [sys.executable, "-m", "pdisco_jax", "benchmark", "--json", "--num-devices", 1, *timing]
+    ours += ["--backbones", args.backbone, "--image-sizes", args.image_size, "--batch-size", args.batch_size]
+    peer = [args.torch_python, PEER, "--backbone", args.backbone, "--image-size", args.image_size, *timing]
+
+    rows = []
+    for cases in (["train"], ["inference"], *([["train", "pipeline", "epoch"]] if args.epoch else [])):
+        report, memory = run(*ours, "--cases", *cases)
+        for row in report["results"]:
+            rows.append(row | {"program": "pdisco_jax", "process_bytes": memory})
+            for mode in args.modes if len(cases) == 1 else ():
+                theirs, held = run(*peer, row["case"], "--mode", mode, "--batch-size", row["batch_size"])
+                ratio = row["images_per_second"] / theirs["images_per_second"]
+                labels = {"program": PEER_MODES[mode], "case": row["case"], "batch_size": row["batch_size"]}
+                rows.append(theirs | labels | {"process_bytes": held, "our_speed_over_this": ratio})
+    return rows
+
+
+def as_table(rows: list[dict[str, Any]]) -> str:
+    columns = {
+        "case": ("case", "{}", None),
+        "batch_size": ("batch", "{}", None),
+        "program": ("program", "{}", None),
+        "images_per_second": ("images/s", "{:.2f}", None),
+        "our_speed_over_this": ("ours / this", "{:.2f}x", None),
+        "share_of_product_rate": ("of peak", "{:.0%}", None),
+        "peak_bytes": ("step, GB", "{:.2f}", 1e9),
+        "process_bytes": ("process, GB", "{:.2f}", 1e9),
+    }
+    lines = [[heading for heading, _, _ in columns.values()], ["---"] * len(columns)]
+    lines += [
+        [
+            template.format(row[name] / unit if unit else row[name]) if row.get(name) else ""
+            for name, (_, template, unit) in columns.items()
+        ]
+        for row in rows
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+if __name__ == "__main__":
+    on_gpu = accelerator_extra() == "cuda"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch and timm")
+    parser.add_argument("--backbone", choices=("small", "base"), default="base" if on_gpu else "small")
+    parser.add_argument("--image-size", type=int, default=518 if on_gpu else 224)
+    parser.add_argument("--batch-size", type=int, default=32 if on_gpu else 8, help="for training")
+    parser.add_argument("--modes", nargs="*", choices=PEER_MODES, default=list(PEER_MODES))
+    parser.add_argument("--no-epoch", dest="epoch", action="store_false", help="leave out our whole epoch")
+    parser.add_argument("--seconds", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    print((json.dumps if arguments.json else as_table)(compare(arguments)))

@@ -1,0 +1,67 @@
+"""Trains the fast recipe on random features of CUB's full size, to show how much memory that needs.
+
+    python tools/train_on_synthetic_features.py [--images 5994]
+
+Only the backbone is replaced: the cache, the clustering, the pipeline and the step are the real ones.
+It writes 12.6 GB to a temporary folder, and refuses to use more than `--cap-gb` of memory.
+"""
+
+import argparse
+import logging
+import os
+import resource
+import tempfile
+from collections.abc import Iterator, Sequence
+from unittest import mock
+
+import numpy as np
+from etils import epath
+
+from pdisco_jax.backbones.vit import SIZES
+from pdisco_jax.config_files import load_config
+from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.images import ImageFile
+from pdisco_jax.methods import make_method
+from pdisco_jax.training import preparation
+from pdisco_jax.training.checkpoints import Checkpoints
+from pdisco_jax.training.encoder import Encoder
+from pdisco_jax.training.loop import Trainer
+from pdisco_jax.training.step import BatchPlan, random_key
+
+
+class SyntheticEncoder(Encoder):
+    def encode(self, examples: Sequence[Example]) -> Iterator[np.void]:
+        rng, records = np.random.default_rng(0), np.zeros(16, self.record)
+        is_object = np.zeros(records["attention"].shape[1:], bool)
+        is_object[8:-8, 8:-8] = True
+        records["tokens"] = rng.normal(is_object[..., None], 1, records["tokens"].shape)
+        records["attention"], records["likeness"] = 0.5 + 2 * is_object, 0.5 * is_object
+        return (records[index % len(records)] for index in range(len(examples)))
+
+    def seconds_per_image(self, examples: Sequence[Example]) -> float:
+        return np.inf  # so that the cache spills, and does not recompute
+
+
+def train(images: int, folder: str) -> None:
+    config = load_config("cub:fast", {"train.epochs": 1})
+    method, plan = make_method(config, SIZES["base"], num_classes=200), BatchPlan.of(config.train)
+    examples = [Example(str(n), n % 200, ImageFile(str(n), str(n).encode)) for n in range(images)]
+    dataset, params = Dataset("synthetic", (), examples), method.network.init(random_key(0, "head"))
+    with mock.patch.object(preparation, "Encoder", SyntheticEncoder):
+        dataset, params = preparation.prepare(method, params, dataset, plan.mesh, resuming=False)
+    with Checkpoints(epath.Path(folder) / "checkpoints") as checkpoints:
+        steps = len(list(Trainer(method, params, dataset.train, plan, checkpoints).run()))
+    print(f"{steps} steps. Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--images", type=int, default=5994)
+    parser.add_argument("--cap-gb", type=float, default=8)
+    arguments = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_DATA, (int(1e9 * arguments.cap_gb),) * 2)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pdisco_jax").setLevel(logging.INFO)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["PDISCO_CACHE"] = cache
+        train(arguments.images, cache)
