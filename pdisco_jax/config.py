@@ -23,7 +23,8 @@ def default_config() -> ConfigDict:
             "name": "",  # what to download or draw when there is no folder
             "image_size": 224,
             "train_on_validation": False,
-            "validation_fraction": 0.0,  # of each class's training images
+            "validation_fraction": 0.0,  # of each class's training images, if there is no such split
+            "repeat_small_classes": False,
             "augment": True,
             "cache_gb": 4.0,  # of memory, for a frozen backbone's features
             "threads": 0,  # 0: one for each core

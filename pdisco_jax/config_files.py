@@ -55,9 +55,10 @@ def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> Conf
     return config
 
 
-def default_workdir(source: str, config: ConfigDict) -> str:
+def default_workdir(source: str, *configs: ConfigDict) -> str:
     path, variants = _locate(source)
-    return "runs/" + "_".join([path.stem, *variants, f"k{config.model.num_parts}", f"seed{config.seed}"])
+    parts = "-".join(str(config.model.num_parts) for config in configs)
+    return "runs/" + "_".join([path.stem, *variants, f"k{parts}", f"seed{configs[0].seed}"])
 
 
 def _locate(source: str) -> tuple[Path, list[str]]:

@@ -39,6 +39,12 @@ def atomically(destination: epath.Path) -> Iterator[epath.Path]:
             draft.unlink()
 
 
+def refuse_existing(*destinations: epath.Path) -> None:
+    for path in destinations:
+        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+            raise UserError(f"{path} exists already. Remove it, or give another name.")
+
+
 def read_json(path: epath.Path) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -12,15 +12,18 @@ from PIL import Image
 
 from pdisco_jax import devices
 from pdisco_jax.config import check_config
-from pdisco_jax.data.dataset import Dataset, Example, across_classes
+from pdisco_jax.data.dataset import Dataset, Example, across_classes, with_small_classes_repeated
 from pdisco_jax.data.sources import open_configured
 from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path, atomically, write_json
 from pdisco_jax.methods import make_method
 from pdisco_jax.methods.base import Params
+from pdisco_jax.report import overlays
+from pdisco_jax.report.curves import read_curves
+from pdisco_jax.report.findings import Findings
 from pdisco_jax.report.monitor import Monitor
-from pdisco_jax.report.overlays import contact_sheet
+from pdisco_jax.report.pages import REPORT_FILE, write_report
 from pdisco_jax.training import run_folder
 from pdisco_jax.training.checkpoints import Checkpoints
 from pdisco_jax.training.evaluation import Evaluator
@@ -29,23 +32,28 @@ from pdisco_jax.training.preparation import prepare
 from pdisco_jax.training.step import BatchPlan, random_key
 from pdisco_jax.weights import dinov2
 from pdisco_jax.weights.loading import load_backbone
-from pdisco_jax.weights.model import MODEL_FOLDER, Model, fingerprint, save_model
+from pdisco_jax.weights.model import MODEL_FOLDER, Model, save_model
 
 log = logging.getLogger(__name__)
 
 _PICTURED = 8
+_FEWEST_STEPS = 8  # in an epoch whose small classes are repeated
 
 
-def train_and_evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str, Any]:
-    """Trains, or resumes, in `workdir`. Ends by writing `model/`, `metrics.json` and `parts.png`."""
+def train_and_evaluate(
+    config: ConfigDict, workdir: epath.PathLike, dataset: Dataset | None = None
+) -> dict[str, Any]:
+    """Trains, or resumes, in `workdir`, on the config's data unless `dataset` is given.
+
+    Ends by writing `model/`, `metrics.json`, `report.html` and `parts.png`.
+    """
     workdir = as_path(workdir)
     check_config(config)
     plan = BatchPlan.of(config.train)
-    dataset = _open_data(config)
+    dataset = dataset or open_configured(config.data)
+    _check_data(dataset, config)
     spec, params = load_backbone(config.model.backbone)
-    run_folder.claim(
-        workdir, config, {"backbone": fingerprint(params), "training set": dataset.fingerprint()}
-    )
+    run_folder.claim(workdir, config, params, dataset)
 
     devices.keep_compiled_programs()
     spec, params = dinov2.resize(spec, params, config.data.image_size)
@@ -58,7 +66,7 @@ def train_and_evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str,
     )
     with Checkpoints(workdir / "checkpoints") as checkpoints:
         dataset, params = prepare(method, params, dataset, plan.mesh, resuming=checkpoints.exist())
-        trainer = Trainer(method, params, dataset.train, plan, checkpoints)
+        trainer = Trainer(method, params, _epoch(dataset, config), plan, checkpoints)
         _train(trainer, evaluator, dataset, config, workdir)
 
     if not (workdir / MODEL_FOLDER).exists():
@@ -67,24 +75,41 @@ def train_and_evaluate(config: ConfigDict, workdir: epath.PathLike) -> dict[str,
             Model(config.method, spec, method.network.head, params, dataset.class_names),
             workdir / MODEL_FOLDER,
         )
-    scores = evaluator.evaluate(trainer.params, dataset)
-    write_json(workdir / "metrics.json", scores)
-    with atomically(workdir / "parts.png") as draft, draft.open("wb") as file:
-        _picture(evaluator, trainer.params, dataset.test).save(file, "PNG")
-    log.info(
-        "The model is in %s, and a picture of its parts in %s.", workdir / MODEL_FOLDER, workdir / "parts.png"
-    )
-    return scores
+    return _conclude(evaluator, trainer.params, dataset, workdir)
 
 
-def _open_data(config: ConfigDict) -> Dataset:
-    dataset = open_configured(config.data)
-    dataset.split("test")  # its absence should not wait until training has ended
-    if (images := len(dataset.split("train"))) < config.train.batch_size:
+def _check_data(dataset: Dataset, config: ConfigDict) -> None:
+    if len({example.label for example in dataset.split("train")}) < 2:
+        raise UserError("All the training images are of one class. Parts are learnt from two or more.")
+    if not (dataset.validation or dataset.test):
+        raise UserError(
+            "No image is left to score. Use --config=folder or set data.validation_fraction, "
+            "and give some class two images."
+        )
+    if (images := len(_epoch(dataset, config))) < config.train.batch_size:
         raise UserError(
             f"train.batch_size is {config.train.batch_size}, but there are only {images} training images."
         )
-    return dataset
+
+
+def _epoch(dataset: Dataset, config: ConfigDict) -> Sequence[Example]:
+    if not config.data.repeat_small_classes:
+        return dataset.train
+    return with_small_classes_repeated(dataset.train, at_least=_FEWEST_STEPS * config.train.batch_size)
+
+
+def _conclude(evaluator: Evaluator, params: Params, dataset: Dataset, workdir: epath.Path) -> dict[str, Any]:
+    findings = Findings(examples := dataset.split(dataset.scored_split))
+    scores = evaluator.evaluate(params, dataset, dataset.scored_split, findings)
+    write_json(workdir / "metrics.json", scores)
+    with atomically(workdir / "parts.png") as draft:
+        draft.write_bytes(overlays.encoded(_picture(evaluator, params, examples), "PNG"))
+    title = workdir.resolve().name
+    write_report(workdir / REPORT_FILE, title, scores, findings, dataset.class_names, read_curves(workdir))
+    for warning in findings.warnings():
+        log.warning("%s", warning)
+    log.info("The model is in %s. Open %s to see its parts.", workdir / MODEL_FOLDER, workdir / REPORT_FILE)
+    return scores
 
 
 def _train(
@@ -108,4 +133,4 @@ def _train(
 def _picture(evaluator: Evaluator, params: Params, examples: Sequence[Example]) -> Image.Image:
     """The parts of a few examples from across the classes."""
     chosen = across_classes(examples, _PICTURED)
-    return contact_sheet([example.image.decode() for example in chosen], evaluator.maps(params, chosen))
+    return overlays.contact_sheet([overlays.tile_of(x.image) for x in chosen], evaluator.maps(params, chosen))

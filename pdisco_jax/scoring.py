@@ -1,12 +1,18 @@
-"""A whole evaluation: from a stored model and a data folder to scores."""
+"""A whole evaluation: from a stored model and a data folder to scores and a report."""
 
+import dataclasses
 from typing import Any
 
 from pdisco_jax import devices
 from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.config import check_setting
-from pdisco_jax.data.sources import divide, open_dataset
+from pdisco_jax.data import folders
+from pdisco_jax.data.sources import open_dataset
+from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path
+from pdisco_jax.report.curves import read_curves
+from pdisco_jax.report.findings import Findings
+from pdisco_jax.report.pages import write_report
 from pdisco_jax.training import run_folder
 from pdisco_jax.training.evaluation import Evaluator
 from pdisco_jax.weights.loading import load_model
@@ -16,7 +22,8 @@ def evaluate(
     source: str,
     data: str,
     *,
-    split: str = "test",
+    split: str | None = None,
+    report: str | None = None,
     protocol: str = "default",
     seed: int = 0,
     enlargement: int | None = None,
@@ -25,13 +32,17 @@ def evaluate(
     precision: str = "auto",
     attention: str = "auto",
 ) -> dict[str, Any]:
-    """Scores a run, a model folder, a PyTorch checkpoint or a Hugging Face id."""
+    """Scores a run, a model folder, a PyTorch checkpoint or a Hugging Face id, and may write its `report`."""
+    if report is not None and not report.lower().endswith((".html", ".htm")):
+        raise UserError(f"A report is an HTML file. Name it {report}.html.")
     check_setting("seed", seed)
     check_setting("model.enlargement", enlargement or 1)
     mesh, dataset, model = devices.make_mesh(num_devices), open_dataset(data), load_model(source)
-    if run := run_folder.settings_behind(as_path(source)):  # so that held-out images stay out of `train`
-        dataset = divide(dataset, run["data.train_on_validation"], run["data.validation_fraction"])
-    dataset.split(split)
+    if run := run_folder.run_behind(as_path(source)):
+        dataset = run_folder.as_divided_in(run, dataset)
+    if dataset.layout == folders.LAYOUT and not (dataset.validation or dataset.test):  # new photos, unsplit
+        dataset = dataclasses.replace(dataset, train=(), test=dataset.train)
+    dataset.split(split := split or dataset.scored_split)
     dataset = dataset.with_classes(model.class_names or model.names_for(dataset.class_names))
 
     devices.keep_compiled_programs()
@@ -40,4 +51,11 @@ def evaluate(
     if enlargement:
         network = network.with_enlargement(enlargement)
     evaluator = Evaluator(network, model.normalisation, mesh, batch_size, protocol=protocol, seed=seed)
-    return evaluator.evaluate(devices.place(network.cast_for_products(model.params), mesh), dataset, split)
+    params = devices.place(network.cast_for_products(model.params), mesh)
+    if report is None:
+        return evaluator.evaluate(params, dataset, split)
+    findings = Findings(dataset.split(split))
+    scores = evaluator.evaluate(params, dataset, split, findings)
+    title, curves = (run or as_path(source)).resolve().name, read_curves(run) if run else []
+    write_report(as_path(report), title, scores, findings, dataset.class_names, curves)
+    return scores

@@ -89,3 +89,9 @@ def write_tfds(folder, dataset):
     offline = tfds.download.DownloadConfig(try_download_gcs=False)
     Prepared(data_dir=folder, file_format="array_record").download_and_prepare(download_config=offline)
     return folder / "prepared"
+
+
+def write_photos(root, names):
+    for seed, name in enumerate(names):
+        write(root / name, jpeg(seed))
+    return root

@@ -108,13 +108,15 @@ class ViT(nn.Module):
 
     @nn.compact
     def __call__(self, images: Float[Array, "batch size size 3"]) -> Float[Array, "batch grid grid width"]:
-        spec, batch = self.spec, len(images)
+        spec, batch = self.spec, images.shape[0]
 
         def learned(name: str, rows: int) -> Array:
             return self.param(name, nn.initializers.normal(0.02), (rows, spec.width))
 
         patches = images.reshape(batch, spec.grid, PATCH_SIZE, spec.grid, PATCH_SIZE, 3).swapaxes(2, 3)
-        x = _dense(spec.width, "patches", self.compute)(patches.reshape(batch, spec.grid**2, -1))
+        x = _dense(spec.width, "patches", self.compute)(
+            patches.reshape(batch, spec.grid**2, 3 * PATCH_SIZE**2)
+        )
         prefix = learned("class_token", 1)
         # As in timm, the class token has a row of the position table only in a model without registers.
         if spec.registers:

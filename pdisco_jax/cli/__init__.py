@@ -6,15 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pdisco_jax.cli import benchmark, convert, download, evaluate, options, train
+from pdisco_jax.cli import benchmark, convert, download, evaluate, export, options, predict, report, train
 from pdisco_jax.errors import UserError
 
 COMMANDS = {
-    "train": train,
-    "evaluate": evaluate,
-    "convert": convert,
-    "download": download,
-    "benchmark": benchmark,
+    command.__name__.rpartition(".")[2]: command
+    for command in (train, evaluate, predict, report, convert, export, download, benchmark)
 }
 
 

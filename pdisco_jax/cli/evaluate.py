@@ -7,11 +7,7 @@ from pdisco_jax.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
-    parser.add_argument(
-        "--data", metavar="DIR", required=True, help="a data set's folder, or cub, flowers or creatures"
-    )
-    parser.add_argument("--split", choices=("test", "validation", "train"), default="test")
+    options.add_scoring_arguments(parser)
     parser.add_argument(
         "--protocol",
         choices=("default", "published"),
@@ -25,23 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--enlargement", type=options.count, help="of the part logits (default: the model's own)"
     )
     parser.add_argument("--batch-size", type=options.count, help="the scores do not depend on it")
-    parser.add_argument("--num-devices", type=options.whole_number, default=0, help="(default: all)")
-    options.add_compute_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
 
 
 def run(args: argparse.Namespace) -> None:
     from pdisco_jax.scoring import evaluate
 
-    names = (
-        "split",
-        "protocol",
-        "seed",
-        "enlargement",
-        "batch_size",
-        "num_devices",
-        "precision",
-        "attention",
-    )
+    names = (*options.SCORING_OPTIONS, "protocol", "seed", "enlargement", "batch_size")
     scores = evaluate(args.model, args.data, **{name: getattr(args, name) for name in names})
     print(json.dumps(scores) if args.json else options.as_table(scores))

@@ -9,6 +9,7 @@ from pdisco_jax.errors import UserError
 
 CONFIG_HELP = "a .py file or a bundled name, with variants after a colon: cub, cub:frozen, configs/demo.py"
 MODEL_HELP = "a run, a model folder, a PyTorch checkpoint or a Hugging Face id"
+SCORING_OPTIONS = ("split", "num_devices", "precision", "attention")
 OVERRIDES_HELP = "Any setting can be given as --config.KEY=VALUE, such as --config.model.num_parts=16."
 
 
@@ -29,9 +30,25 @@ def add_compute_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--attention", choices=CHOICES["model.attention"], default="auto")
 
 
-def as_table(scores: Mapping[str, Any]) -> str:
-    cells = {name: f"{value:.2f}" if isinstance(value, float) else value for name, value in scores.items()}
-    return "\n".join(f"{name:<16}{cell:>10}" for name, cell in cells.items())
+def add_device_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--num-devices", type=whole_number, default=0, help="(default: all)")
+    add_compute_options(parser)
+
+
+def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--data", metavar="DIR", required=True, help="a folder, or cub, flowers or creatures")
+    parser.add_argument(
+        "--split", choices=("test", "validation", "train"), help="(default: test, or else validation)"
+    )
+    add_device_options(parser)
+
+
+def as_table(*columns: Mapping[str, Any]) -> str:
+    def cell(value: Any) -> str:
+        return f"{value:>11.2f}" if isinstance(value, float) else f"{value:>11}"
+
+    return "\n".join(f"{name:<16}" + "".join(cell(scores[name]) for scores in columns) for name in columns[0])
 
 
 def take_overrides(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:

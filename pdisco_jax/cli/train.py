@@ -4,6 +4,8 @@ import argparse
 
 from pdisco_jax.cli import options
 
+_PARTS = "model.num_parts"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help=options.CONFIG_HELP)
@@ -11,15 +13,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workdir", metavar="DIR", help="the run's folder (default: runs/CONFIG_kK_seedSEED)"
     )
-    parser.epilog = options.OVERRIDES_HELP
+    parser.epilog = f"{options.OVERRIDES_HELP} Several values of that one, such as 4,8,16, are compared."
 
 
 def run(args: argparse.Namespace) -> None:
     from pdisco_jax.config_files import default_workdir, load_config
 
-    config = load_config(args.config, args.overrides | ({"data.dir": args.data} if args.data else {}))
+    overrides = args.overrides | ({"data.dir": args.data} if args.data else {})
+    each = [{_PARTS: k} for k in overrides[_PARTS].split(",")] if _PARTS in overrides else [{}]
+    configs = [load_config(args.config, overrides | parts) for parts in each]
+    workdir = args.workdir or default_workdir(args.config, *configs)
 
+    from pdisco_jax.comparison import train_and_compare
     from pdisco_jax.run import train_and_evaluate
 
-    scores = train_and_evaluate(config, args.workdir or default_workdir(args.config, config))
-    print(options.as_table(scores))
+    results = (
+        train_and_compare(configs, workdir) if configs[1:] else [train_and_evaluate(configs[0], workdir)]
+    )
+    print(options.as_table(*results))

@@ -64,4 +64,6 @@ def _find_masks(root: epath.Path, files: Table) -> dict[str, epath.Path]:
 
 
 def _read_mask(path: epath.Path) -> np.ndarray:
-    return np.asarray(ImageFile.at(path).decode("L")) > 200  # grey levels count the annotators who agreed
+    return (
+        np.asarray(ImageFile.at(path).decode().convert("L")) > 200
+    )  # grey levels count the annotators who agreed

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import json
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -41,8 +42,12 @@ class Dataset:
 
     def split(self, name: str) -> Sequence[Example]:
         if not (examples := getattr(self, name)):
-            raise UserError(f"This {self.layout} data has no {name} images. Check that it is unpacked whole.")
+            raise UserError(f"This {self.layout} data has no {name} images.")
         return examples
+
+    @property
+    def scored_split(self) -> str:
+        return "validation" if self.validation and not self.test else "test"
 
     def fingerprint(self) -> str:
         """Tells one training set from another by its content, wherever its folder lies."""
@@ -54,11 +59,8 @@ class Dataset:
 
     def with_held_out(self, fraction: float) -> Self:
         """Moves a share of each class from training to validation. Every seed gets the same images."""
-        by_class = collections.defaultdict(list)
-        for index, example in enumerate(self.train):
-            by_class[example.label].append(index)
         rng, held = np.random.default_rng(0), set[int]()
-        for indices in by_class.values():
+        for indices in _by_class(self.train):
             count = min(max(round(fraction * len(indices)), 1), len(indices) - 1)
             held.update(rng.choice(indices, count, replace=False).tolist())
         return dataclasses.replace(
@@ -85,6 +87,20 @@ class Dataset:
         return dataclasses.replace(
             self, class_names=tuple(names), train=train, validation=validation, test=test
         )
+
+
+def _by_class(examples: Sequence[Example]) -> list[list[int]]:
+    indices = collections.defaultdict(list)
+    for index, example in enumerate(examples):
+        indices[example.label].append(index)
+    return list(indices.values())
+
+
+def with_small_classes_repeated(examples: Sequence[Example], at_least: int) -> list[Example]:
+    """Fills each class up to the mean size, and to enough for `at_least` examples in all."""
+    classes = _by_class(examples)
+    size = math.ceil(max(len(examples), at_least) / len(classes))
+    return [examples[x] for indices in classes for x in np.resize(indices, max(size, len(indices)))]
 
 
 def across_classes(examples: Sequence[Example], count: int) -> list[Example]:

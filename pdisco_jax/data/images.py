@@ -25,10 +25,11 @@ class ImageFile:
     def at(cls, path: epath.Path) -> Self:
         return cls(str(path), path.read_bytes)
 
-    def decode(self, mode: str = "RGB") -> Image.Image:
+    def decode(self, at_least: int | None = None) -> Image.Image:
+        """In RGB. A subclass may save time by giving a smaller image, whose sides are `at_least` this."""
         with self._open() as image:
             image.load()
-            return image if image.mode == mode else image.convert(mode)
+            return image if image.mode == "RGB" else image.convert("RGB")
 
     def size(self) -> tuple[int, int]:
         with self._open() as image:
@@ -43,9 +44,9 @@ class ImageFile:
         encoded = io.BytesIO(self.read())
         try:
             yield Image.open(encoded)
-        except (OSError, Image.DecompressionBombError) as error:
+        except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
             reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-            raise UserError(f"Cannot read {self.origin} ({reason}). Restore it from its source.") from error
+            raise UserError(f"Cannot read {self.origin} ({reason}). Restore it, or remove it.") from error
 
 
 def require_files(paths: Sequence[epath.Path], listed_in: epath.Path) -> None:

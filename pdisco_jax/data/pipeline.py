@@ -27,7 +27,9 @@ def training_batches(
     """A batch depends on the seed and its step alone, so a run resumes from a step number."""
 
     def view(example: Example, rng: np.random.Generator) -> Batch:
-        seen = {"image": augment(example.image.decode(), size, rng)} if augmented else _plain(example, size)
+        seen = (
+            {"image": augment(example.image.decode(size), size, rng)} if augmented else _plain(example, size)
+        )
         return seen | {"label": np.int32(example.label)}
 
     stream = grain.MapDataset.source(examples).seed(seed).shuffle().repeat().random_map(view)
@@ -58,13 +60,15 @@ def _plain(example: Example, size: int) -> Batch:
     """The test view's pixels or, where they are cached, its tokens."""
     if example.features:
         return {"tokens": example.features()["tokens"]}
-    image = example.image.decode()
+    image = example.image.decode(size)
     return {"image": CentreCrop(*image.size, size).image(image)}
 
 
 def _test_view(example: Example, size: int) -> Batch:
-    crop = CentreCrop(*example.image.size(), size)
     view = _plain(example, size) | {"label": np.int32(example.label)}
+    if example.box is None and not (example.foreground or example.part_labels):
+        return view
+    crop = CentreCrop(*example.image.size(), size)
     if example.box is not None:
         view["box"] = crop.box(example.box)
     if example.keypoints is not None:

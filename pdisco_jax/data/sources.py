@@ -6,7 +6,7 @@ from collections.abc import Callable
 from etils import epath
 from ml_collections import ConfigDict
 
-from pdisco_jax.data import birds, creatures, downloads, flowers, part_imagenet, tfds
+from pdisco_jax.data import birds, creatures, downloads, flowers, folders, part_imagenet, tfds
 from pdisco_jax.data.dataset import Dataset
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path
@@ -21,7 +21,7 @@ class Layout:
 
 LAYOUTS = (
     Layout("CUB or NABirds", "images.txt", birds.read),
-    Layout("Flowers-102", "setid.mat", flowers.read),
+    Layout("Flowers-102", "jpg/image_?????.jpg", flowers.read),
     Layout("PartImageNet OOD", "train.json", part_imagenet.read_ood),
     Layout("PartImageNet Seg", "annotations/*/*.json", part_imagenet.read_seg),
     Layout("TFDS", "dataset_info.json", tfds.read),
@@ -45,7 +45,8 @@ def open_configured(data: ConfigDict) -> Dataset:
 def divide(dataset: Dataset, train_on_validation: bool, validation_fraction: float) -> Dataset:
     if train_on_validation:
         dataset = dataset.with_validation_in_training()
-    return dataset.with_held_out(validation_fraction) if validation_fraction else dataset
+    needs_one = validation_fraction and not dataset.validation
+    return dataset.with_held_out(validation_fraction) if needs_one else dataset
 
 
 def _open_by_name(name: str) -> Dataset:
@@ -58,9 +59,11 @@ def _read_folder(folder: epath.Path) -> Dataset:
     if not folder.is_dir():
         raise UserError(f"There is no data folder {folder}. Give the folder that the data set unpacks to.")
     found = _recognise(folder) or [match for child in sorted(folder.iterdir()) for match in _recognise(child)]
+    if not found and (dataset := folders.read(folder)):
+        return dataset
     if not found:
         known = "; ".join(f"{layout.name} has {layout.marker}" for layout in LAYOUTS)
-        raise UserError(f"{folder} holds no data set in a known layout ({known}).")
+        raise UserError(f"{folder} holds no folders of photos, and no data set in a known layout ({known}).")
     if len(found) > 1:
         choices = ", ".join(str(root) for root, _ in found)
         raise UserError(f"{folder} holds several data sets. Give one of {choices}.")

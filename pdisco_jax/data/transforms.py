@@ -56,10 +56,12 @@ class CentreCrop:
         self.resized = _resized(width, height, size)
         self.corner = tuple(round((side - size) / 2) for side in self.resized)
 
+    def resize(self, image: Image.Image) -> Image.Image:
+        return image.resize(self.resized, Image.Resampling.BILINEAR)
+
     def image(self, image: Image.Image) -> np.ndarray:
         left, top = self.corner
-        resized = image.resize(self.resized, Image.Resampling.BILINEAR)
-        return np.asarray(resized.crop((left, top, left + self.size, top + self.size)))
+        return np.asarray(self.resize(image).crop((left, top, left + self.size, top + self.size)))
 
     def keypoints(self, keypoints: np.ndarray) -> np.ndarray:
         points = (keypoints[:, :2] * self.scale - self.corner).astype(np.float32)

@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from pdisco_jax.backbones.vit import ViT
 from pdisco_jax.data.transforms import Normalisation
+from pdisco_jax.errors import UserError
 from pdisco_jax.methods.sample import Sample
 
 # Flat, with names like "backbone/block_0/qkv/kernel" and "head/prototypes".
@@ -44,6 +45,10 @@ class Outputs(NamedTuple):
     part_logits: Float[Array, "batch parts classes"]
     logits: Float[Array, "batch classes"]
 
+    @property
+    def contributions(self) -> Float[Array, "batch parts classes"]:
+        return self.part_logits / self.part_logits.shape[-2]
+
 
 @dataclasses.dataclass(frozen=True)
 class Network:
@@ -62,10 +67,15 @@ class Network:
             functools.partial(self.backbone.features, _nested("backbone", params)), images
         )
 
+    @property
+    def piece_size(self) -> int:
+        """How many images a CPU takes at a time."""
+        return max(_TOKENS_IN_A_PIECE // self.backbone.spec.tokens, 1)
+
     def _over_images(self, function: Callable[[Array], Any], images: Array) -> Any:
         if not self.backbone.compute.in_pieces:
             return function(images)
-        together = math.gcd(len(images), max(_TOKENS_IN_A_PIECE // self.backbone.spec.tokens, 1))
+        together = math.gcd(len(images), self.piece_size)
         pieces = jax.lax.map(function, images.reshape(-1, together, *images.shape[1:]))
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pieces)
 
@@ -74,6 +84,18 @@ class Network:
 
     def __call__(self, params: Params, inputs: Inputs, *draws: Array | None) -> Outputs:
         return self.read_out(params, self.tokens(params, inputs), *draws)
+
+    def on_pixels(self, params: Params, pixels: Array, normalisation: Normalisation) -> Outputs:
+        """For users: pixels run from 0 to 255, with any leading axes or none."""
+        side, leading = self.backbone.spec.image_size, pixels.shape[:-3]
+        if pixels.shape[-3:] != (side, side, 3):
+            raise UserError(f"The model takes pixels of shape [..., {side}, {side}, 3], not {pixels.shape}.")
+        outputs = self(params, normalisation(pixels.reshape(-1, side, side, 3)))
+        return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), outputs)
+
+    @property
+    def map_side(self) -> int:
+        return self.backbone.spec.grid * self.head.enlargement
 
     def init(self, key: PRNGKeyArray) -> Params:
         side = self.backbone.spec.image_size

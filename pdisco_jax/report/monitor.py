@@ -1,4 +1,4 @@
-"""Shows a run as it goes: a progress bar, a line for each epoch, `history.jsonl` and TensorBoard."""
+"""Shows a run as it goes: a progress bar, a line now and then, `history.jsonl` and TensorBoard."""
 
 import json
 import logging
@@ -13,19 +13,25 @@ from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from pdisco_jax.files import atomically
+from pdisco_jax.report.curves import HISTORY_FILE, read_history
 
 log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30  # a log file has no progress bar
 
 
 class Monitor:
     def __init__(self, workdir: epath.Path, steps: range, steps_per_epoch: int, batch_size: int) -> None:
         self._steps, self._steps_per_epoch, self._batch_size = steps, steps_per_epoch, batch_size
         # What an interrupted run logged after its last checkpoint is about to be logged again.
-        self._history = workdir / "history.jsonl"
-        _cut_history(self._history, steps.start)
+        self._history = workdir / HISTORY_FILE
+        kept = (row for row in read_history(workdir) if row["step"] <= steps.start)
+        with atomically(self._history) as draft:
+            draft.write_text("".join(json.dumps(row) + "\n" for row in kept))
         self._events = SummaryWriter(str(workdir), purge_step=steps.start + 1)
         self._bar = tqdm(desc="Training", initial=steps.start, total=steps.stop, unit="step", disable=None)
         self._clock: tuple[int, float] | None = None
+        self._last_line = time.monotonic()
         self._latest: dict[str, float] = {}
 
     def __enter__(self) -> Self:
@@ -47,7 +53,8 @@ class Monitor:
         self._latest = values
         self._record(step, values)
         self._bar.set_postfix_str(self._summary())
-        if self._bar.disable or step % self._steps_per_epoch == 0:  # a log file has no bar
+        if step == self._steps.stop or now - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = now
             left = (self._steps.stop - step) * (now - since) / max(step - since_step, 1)
             epoch, epochs = step / self._steps_per_epoch, self._steps.stop // self._steps_per_epoch
             log.info(
@@ -83,12 +90,3 @@ def _scalars(logged: Mapping[str, np.ndarray]) -> dict[str, float]:
             channels = [*range(1, len(value)), "background"]
             scalars |= {f"{name}/{channel}": x for channel, x in zip(channels, value.tolist(), strict=True)}
     return scalars
-
-
-def _cut_history(path: epath.Path, last_step: int) -> None:
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    with atomically(path) as draft:
-        # A kill can leave the last line unfinished.
-        draft.write_text(
-            "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= last_step)
-        )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,12 @@ from pdisco_jax.metrics.state import State, total
 from pdisco_jax.training.inference import ahead, default_batch_size, with_progress
 from pdisco_jax.training.step import random_key
 
+Watch = Callable[[Outputs], None]
+
+
+def _ignore(_: Outputs) -> None:
+    pass
+
 
 class Evaluator:
     """The `published` protocol repeats two faults of the authors' code, for comparing with their tables."""
@@ -46,8 +52,11 @@ class Evaluator:
             _measure, static_argnums=(2, 3), out_shardings=NamedSharding(mesh, REPLICATED)
         )
 
-    def evaluate(self, params: Params, dataset: Dataset, split: str = "test") -> dict[str, Any]:
-        states = self._gather(params, dataset, split)
+    def evaluate(
+        self, params: Params, dataset: Dataset, split: str, watch: Watch = _ignore
+    ) -> dict[str, Any]:
+        """`watch` is shown each batch's outputs, in order."""
+        states = self._gather(params, dataset, split, watch=watch)
         landmarks = states.pop("landmarks", None)
         scores: dict[str, Any] = {name: x for state in states.values() for name, x in state.compute().items()}
         if landmarks is not None and dataset.train:
@@ -103,14 +112,20 @@ class Evaluator:
             yield batch, self.forward(params, inputs, np.int32(SPLITS.index(split)), classifies)
 
     def _gather(
-        self, params: Params, dataset: Dataset, split: str, classifies: bool = True
+        self, params: Params, dataset: Dataset, split: str, classifies: bool = True, watch: Watch = _ignore
     ) -> dict[str, Any]:
         examples = dataset.split(split)
-        states = (
-            self._measure(outputs, batch, self._size, dataset.num_part_labels)
+        results = (
+            (outputs, self._measure(outputs, batch, self._size, dataset.num_part_labels))
             for batch, outputs in self._run(params, examples, split, classifies)
         )
-        return total(with_progress(ahead(states), f"Scoring {split}", len(examples), self._batch_size))
+
+        def watched() -> Iterator[dict[str, State]]:
+            for outputs, states in ahead(results):
+                watch(outputs)
+                yield states
+
+        return total(with_progress(watched(), f"Scoring {split}", len(examples), self._batch_size))
 
     def _landmarks(self, params: Params, dataset: Dataset) -> Landmarks:
         """The training images' centroids and keypoints, which the keypoint error is fitted on."""

@@ -6,14 +6,27 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from pdisco_jax.config import FREE_TO_CHANGE, default_config, flatten
+from pdisco_jax.data.dataset import Dataset
+from pdisco_jax.data.sources import divide
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import write_json
-from pdisco_jax.weights.model import CONFIG_FILE, FORMAT_VERSION, MODEL_FOLDER, is_ours, read_versioned
+from pdisco_jax.methods.base import Params
+from pdisco_jax.weights.model import (
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    MODEL_FOLDER,
+    fingerprint,
+    is_ours,
+    read_versioned,
+)
+
+TRAINING_SET = "training set"
 
 
-def claim(workdir: epath.Path, config: ConfigDict, fingerprints: dict[str, str]) -> None:
+def claim(workdir: epath.Path, config: ConfigDict, backbone: Params, dataset: Dataset) -> None:
     """Records what the run is, or checks that the run already there is the same."""
     record = workdir / CONFIG_FILE
+    fingerprints = {"backbone": fingerprint(backbone), TRAINING_SET: dataset.fingerprint()}
     if not record.exists():
         if taken := [
             name for name in ("checkpoints", MODEL_FOLDER, "metrics.json") if (workdir / name).exists()
@@ -42,11 +55,20 @@ def claim(workdir: epath.Path, config: ConfigDict, fingerprints: dict[str, str])
         raise UserError(f"{workdir} holds another run: {'; '.join(changes)}. Choose another --workdir.")
 
 
-def settings_behind(source: epath.Path) -> dict[str, Any] | None:
-    """The settings by dotted key, if `source` is a run or the model inside one."""
-    record = (source.parent if source.name == MODEL_FOLDER else source) / CONFIG_FILE
-    stored = read_versioned(record) if is_ours(record) else {}
-    return _settings(stored) if "config" in stored else None
+def run_behind(source: epath.Path) -> epath.Path | None:
+    """The run's folder, if `source` is a run or the model inside one."""
+    run = source.parent if source.name == MODEL_FOLDER else source
+    return run if is_ours(run / CONFIG_FILE) and "config" in read_versioned(run / CONFIG_FILE) else None
+
+
+def as_divided_in(run: epath.Path, dataset: Dataset) -> Dataset:
+    """The data with the run's own splits if it is the run's data, so that held-out images stay held out."""
+    stored = read_versioned(run / CONFIG_FILE)
+    settings = _settings(stored)
+    divided = divide(dataset, settings["data.train_on_validation"], settings["data.validation_fraction"])
+    if divided is dataset or divided.fingerprint() == stored["sha256"][TRAINING_SET]:
+        return divided
+    return dataset
 
 
 def _settings(stored: dict[str, Any]) -> dict[str, Any]:

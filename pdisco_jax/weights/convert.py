@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from etils import epath
 
 from pdisco_jax.errors import UserError
-from pdisco_jax.files import as_path, atomically
+from pdisco_jax.files import as_path, atomically, refuse_existing
 from pdisco_jax.weights import authors, dinov2, key_table
 from pdisco_jax.weights.loading import Backbone, load_weights
 from pdisco_jax.weights.model import save_model
@@ -21,8 +21,7 @@ def convert(
 ) -> None:
     """A backbone alone is written in timm's layout either way, which `model.backbone` reads."""
     destination = as_path(destination)
-    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
-        raise UserError(f"{destination} exists already. Remove it, or give another name.")
+    refuse_existing(destination)
     weights = load_weights(source)
     if class_names and (to_torch or isinstance(weights, Backbone)):
         raise UserError("Only a model folder can hold class names. Leave out --data.")

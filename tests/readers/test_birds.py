@@ -137,7 +137,7 @@ def test_nabirds_has_uuids_inner_classes_and_parts_from_0(tmp_path):
 
 def test_a_folder_of_two_data_sets_or_none_is_refused(cub):
     with pytest.raises(UserError, match="no data set in a known layout"):
-        open_dataset(str(cub / "images"))
+        open_dataset(str(cub / "parts"))
     shutil.copytree(cub, cub.with_name("copy"))
     with pytest.raises(UserError, match="several data sets"):
         open_dataset(str(cub.parent))

@@ -1,0 +1,29 @@
+"""Label photos and find their parts."""
+
+import argparse
+
+from pdisco_jax import UserError, load
+from pdisco_jax.cli import options
+from pdisco_jax.errors import some_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="a photo, or a folder to search for them")
+    parser.add_argument("--out", metavar="DIR", required=True, help="for predictions.csv, overlays and masks")
+    parser.add_argument("--table-only", action="store_true", help="write no overlays and no masks")
+    options.add_device_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from pdisco_jax.files import as_path
+    from pdisco_jax.prediction.folder import TABLE_FILE, find_photos, predict_files
+
+    photos = find_photos(args.paths, out := as_path(args.out))
+    model = load(args.model, args.precision, args.attention, args.num_devices)
+    unread = predict_files(model, photos, out, pictures=not args.table_only)
+    print(out / TABLE_FILE)
+    if unread:
+        raise UserError(
+            f"{len(unread)} of {len(photos)} photos could not be read: {some_of(map(str, unread), 3)}."
+        )

@@ -1,0 +1,74 @@
+"""Trains one recipe at several K, and sets the runs side by side with scores that need no annotations."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from pdisco_jax.data.dataset import across_classes
+from pdisco_jax.data.sources import open_configured
+from pdisco_jax.files import as_path, write_json
+from pdisco_jax.methods.pdiscoformer import losses
+from pdisco_jax.methods.pdiscoformer.warp import draw_warp, warp_back, warp_image
+from pdisco_jax.prediction.predictor import Predictor
+from pdisco_jax.report import overlays
+from pdisco_jax.report.curves import read_history
+from pdisco_jax.report.pages import REPORT_FILE, write_page
+from pdisco_jax.run import train_and_evaluate
+from pdisco_jax.training.step import random_key
+from pdisco_jax.weights.loading import load_model
+
+log = logging.getLogger(__name__)
+
+_SCORED = 48
+_PICTURED = 8
+
+
+def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) -> list[dict[str, Any]]:
+    """Each run goes in `workdir`/kK. The comparison is `report.html` and `comparison.json` beside them."""
+    workdir, first = as_path(workdir), configs[0]
+    dataset = open_configured(first.data)
+    split = "validation" if dataset.validation else "train"  # K is a setting, so test images stay out of it
+    examples = across_classes(dataset.split(split), _SCORED)
+    images = [example.image.decode(at_least=first.data.image_size) for example in examples]
+    pictured = range(0, len(images), -(-len(images) // _PICTURED))
+
+    runs, accuracy = [], f"{split}/top1"
+    for config in configs:
+        folder = workdir / f"k{config.model.num_parts}"
+        train_and_evaluate(config, folder, dataset)
+        model = Predictor(load_model(str(folder)), config.model.precision, config.model.attention, 1)
+        maps = model.predict(images).part_maps
+        usage = np.eye(maps.shape[-1], dtype=bool)[maps.argmax(-1)].any(axis=(1, 2))[:, :-1].mean(axis=0)
+        scores = {
+            "num_parts": config.model.num_parts,
+            "top1": [row[accuracy] for row in read_history(folder) if accuracy in row][-1],
+            "equivariance": 100 * _equivariance(model, model.preprocess(images), maps),
+            "mean_usage": 100 * float(usage.mean()),
+            "least_usage": 100 * float(usage.min()),
+        }
+        masks = [overlays.part_mask(maps[index], (overlays.TILE,) * 2) for index in pictured]
+        runs.append({"scores": scores, "masks": masks, "report": f"{folder.name}/{REPORT_FILE}"})
+
+    table = [run["scores"] for run in runs]
+    write_json(workdir / "comparison.json", table)
+    tiles = [overlays.as_tile(images[index]) for index in pictured]
+    values = {"runs": runs, "tiles": tiles, "images": len(images), "split": split}
+    write_page(workdir / REPORT_FILE, "comparison.html", 0, title=f"{workdir.name}: choosing K", **values)
+    log.info("The comparison is in %s.", workdir / REPORT_FILE)
+    return table
+
+
+def _equivariance(model: Predictor, pixels: np.ndarray, maps: np.ndarray) -> float:
+    """One minus the paper's loss. Every model meets the same warps."""
+    keys, size = jax.random.split(random_key(0, "evaluation"), len(pixels)), model.image_size
+    warps = jax.vmap(lambda key: draw_warp(key, size))(keys)
+    grey = np.float32(115)  # about where normalised pixels are 0, which is what the loss fills with
+    warped = jax.jit(jax.vmap(warp_image))(pixels - grey, warps) + grey
+    moved = model.predict(np.asarray(warped).round().astype(np.uint8)).part_maps
+    back = jax.jit(jax.vmap(lambda maps, warp: warp_back(maps, warp, size)))(moved, warps)
+    return 1 - float(jax.jit(losses.equivariance)(maps, back))

@@ -1,0 +1,103 @@
+"""Users' own photos: which files they are, and how a viewer shows them."""
+
+import contextlib
+import functools
+import io
+import logging
+import os
+from collections.abc import Iterator
+
+import numpy as np
+from etils import epath
+from PIL import ExifTags, Image, ImageOps
+
+from pdisco_jax.data.images import ImageFile
+from pdisco_jax.errors import UserError, some_of
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
+    *(".heic", ".heif", ".hif", ".avif", ".jp2", ".ppm", ".pgm"),
+}
+MAX_ASPECT = 50
+_SYSTEM_NAMES = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+_WHITE = (255, 255, 255, 255)
+
+
+class Photo(ImageFile):
+    """It has no annotations, so it is read as a viewer shows it."""
+
+    def decode(self, at_least: int | None = None) -> Image.Image:
+        with self._open() as image:
+            if at_least:  # JPEG can decode at a half, a quarter or an eighth, for a fraction of the cost
+                image.draft(None, (2 * at_least,) * 2)
+            return as_shown(image, self.origin)
+
+    def size(self) -> tuple[int, int]:
+        with self._open() as image:
+            return shown_size(image)
+
+    def _open(self) -> contextlib.AbstractContextManager[Image.Image]:
+        _read_heic_too()
+        return super()._open()
+
+
+@functools.cache
+def _read_heic_too() -> None:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+
+
+def shown_size(image: Image.Image) -> tuple[int, int]:
+    if image.format == "TIFF":
+        image.load()  # Pillow turns a TIFF upright as it loads
+    width, height = image.size
+    return (height, width) if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else image.size
+
+
+def as_shown(image: Image.Image, origin: str) -> Image.Image:
+    """Upright, in 8-bit sRGB, and on white where it is transparent."""
+    if not 0 < max(image.size) <= MAX_ASPECT * min(image.size):
+        raise UserError(
+            f"{origin} is {image.width} x {image.height}. Crop it to {MAX_ASPECT}:1 or less."
+        )
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = max(1 if image.mode == "F" else 65535, values.max())
+        return Image.fromarray(np.round(values.clip(0) * (255 / white)).astype(np.uint8)).convert("RGB")
+    profile = image.info.get("icc_profile")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))
+    if image.mode not in ("RGB", "CMYK"):
+        image = image.convert("RGB")
+    return _in_srgb(image, profile) if profile else image.convert("RGB")
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    from PIL import ImageCms
+
+    with contextlib.suppress(ImageCms.PyCMSError):  # Viewers, too, ignore a profile that does not fit.
+        source, target = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
+    return image.convert("RGB")
+
+
+def visible(folder: epath.Path) -> list[epath.Path]:
+    return sorted(x for x in folder.iterdir() if not x.name.startswith(".") and x.name not in _SYSTEM_NAMES)
+
+
+def files_under(folder: epath.Path, parents: frozenset[str] = frozenset()) -> Iterator[epath.Path]:
+    """In order, through links, but not round a loop of them."""
+    if (here := os.path.realpath(folder)) not in parents:
+        for entry in visible(folder):
+            yield from files_under(entry, parents | {here}) if entry.is_dir() else [entry]
+
+
+def photos_among(files: list[epath.Path]) -> list[epath.Path]:
+    """Says what it passes over, since that may be a camera's raw files."""
+    if others := [file.name for file in files if file.suffix.lower() not in SUFFIXES]:
+        log.info("Passing over what is not a photo in a known format: %s.", some_of(others, 3))
+    return [file for file in files if file.suffix.lower() in SUFFIXES]

@@ -1,0 +1,121 @@
+"""Predicts for files and folders, and writes a table, overlays and masks."""
+
+import codecs
+import csv
+import logging
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from etils import epath
+from PIL import Image
+from tqdm import tqdm
+
+from pdisco_jax.data.photos import files_under, photos_among
+from pdisco_jax.errors import UserError
+from pdisco_jax.files import as_path
+from pdisco_jax.prediction.predictor import Predictor, Seen
+from pdisco_jax.report import overlays
+from pdisco_jax.training.inference import ahead
+
+log = logging.getLogger(__name__)
+
+TABLE_FILE = "predictions.csv"
+_PART_COLUMNS = ("presence", "x", "y", "area", "logit", "share")
+_MAX_OVERLAY = 1280  # pixels on the longer side
+
+
+def find_photos(sources: Sequence[str], out: epath.Path) -> dict[epath.Path, str]:
+    """Each photo once, with a name for its outputs: its path below the folder that all of them share."""
+    paths, earlier = [], [out.resolve() / kind for kind in ("overlays", "masks")]
+    for source in map(as_path, sources):
+        if not source.exists():
+            raise UserError(f"There is no file or folder {source}.")
+        if source.is_dir():
+            files = (x for x in files_under(source) if not any(map(x.resolve().is_relative_to, earlier)))
+            paths += photos_among([file for file in files if file.name != TABLE_FILE])
+        else:
+            paths.append(source)
+    if not paths:
+        raise UserError(f"There are no photos in {', '.join(sources)}.")
+    places = {os.path.abspath(path): path for path in paths}
+    shared = os.path.commonpath([os.path.dirname(place) for place in places])
+    return {path: os.path.relpath(place, shared) for place, path in places.items()}
+
+
+def predict_files(
+    model: Predictor, photos: dict[epath.Path, str], out: epath.Path, pictures: bool = True
+) -> list[epath.Path]:
+    """Returns the photos that could not be read, after finishing the others."""
+    out.mkdir(parents=True, exist_ok=True)
+    unread = []
+
+    def row(path: epath.Path, seen: Seen | Exception) -> list[Any] | None:
+        if isinstance(seen, Exception):
+            log.error("%s", seen)
+            unread.append(path)
+            return None
+        return [
+            _as_text(str(path)),
+            *_describe(seen, model.class_names, out, photos[path] if pictures else None),
+        ]
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool, (out / TABLE_FILE).open("wb") as file:
+        table = csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
+        parts = [f"part{n}_{column}" for n in range(1, model.num_parts + 1) for column in _PART_COLUMNS]
+        table.writerow(["path", "label", "probability", *parts, "overlay", "mask"])
+        seen = zip(photos, model.stream(photos, whole=True), strict=True)
+        rows = ahead((pool.submit(row, *pair) for pair in seen), os.cpu_count() or 1)
+        for future in tqdm(rows, "Predicting", len(photos), unit="photo", disable=None):
+            if cells := future.result():
+                table.writerow(cells)
+    return unread
+
+
+def _describe(seen: Seen, class_names: Sequence[str], out: epath.Path, name: str | None) -> list[Any]:
+    maps, size = seen.windows.join(seen.maps), seen.windows.size
+    contributions = seen.part_logits / len(seen.part_logits)
+    logits = contributions.sum(axis=0)
+    best = logits.argmax()
+    # A softmax ignores what all classes share, so a part's share is of the lead over the mean class.
+    leads = contributions[:, best] - contributions.mean(axis=1)
+    shares = leads / (leads.sum() or 1)
+
+    mask = overlays.part_mask(maps, overlays.fitted(size, overlays.FINEST))
+    x, y, areas = _centroids_and_areas(np.asarray(mask), len(contributions))
+    columns = maps[..., :-1].max(axis=(0, 1)), x * size[0], y * size[1], areas, contributions[:, best], shares
+    numbers = ["" if np.isnan(value) else f"{value:.6g}" for value in np.column_stack(columns).ravel()]
+    cells = [_as_text(class_names[best]), f"{1 / np.exp(logits - logits[best]).sum():.6g}", *numbers]
+    if name is None:
+        return [*cells, "", ""]
+
+    image = seen.windows.image
+    shown = image.resize(overlays.fitted(image.size, _MAX_OVERLAY), Image.Resampling.BILINEAR)
+    # The photo's own extension stays in the name, so that a.jpg and a.png do not collide.
+    files = {
+        f"overlays/{name}.jpg": overlays.encoded(overlays.overlay(shown, mask), "JPEG"),
+        f"masks/{name}.png": overlays.encoded(mask.resize(size, Image.Resampling.NEAREST), "PNG"),
+    }
+    for relative, content in files.items():
+        (out / relative).parent.mkdir(parents=True, exist_ok=True)
+        (out / relative).write_bytes(content)
+    return [*cells, *files]
+
+
+def _centroids_and_areas(numbers: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As shares of the width, the height and the area. An absent part's centroid is NaN."""
+    rows, columns = np.nonzero(numbers)
+    part = numbers[rows, columns] - 1
+    pixels = np.bincount(part, minlength=parts)
+    x, y = (
+        np.bincount(part, (index + 0.5) / side, parts) / np.where(pixels, pixels, np.nan)
+        for index, side in zip((columns, rows), numbers.shape[::-1], strict=True)
+    )
+    return x, y, pixels / numbers.size
+
+
+def _as_text(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,123 @@
+"""The model that `pdisco_jax.load` returns."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Real, UInt8
+from PIL import Image
+
+from pdisco_jax import devices
+from pdisco_jax.backbones.compute import choose_compute
+from pdisco_jax.devices import BY_IMAGE, REPLICATED
+from pdisco_jax.errors import UserError
+from pdisco_jax.methods.base import Outputs, Params
+from pdisco_jax.prediction.result import PICTURED, Prediction
+from pdisco_jax.prediction.windows import Source, Windows
+from pdisco_jax.report import overlays
+from pdisco_jax.training.inference import ahead, default_batch_size
+from pdisco_jax.weights.model import Model
+
+
+class Seen(NamedTuple):
+    """One photo after the model."""
+
+    windows: Windows
+    maps: Float[np.ndarray, "windows grid grid channels"]
+    part_logits: Float[np.ndarray, "parts classes"]  # of evaluation's crop
+
+
+class Predictor:
+    def __init__(
+        self, model: Model, precision: str = "auto", attention: str = "auto", num_devices: int = 0
+    ) -> None:
+        spec, self._mesh = model.backbone, devices.make_mesh(num_devices)
+        devices.keep_compiled_programs()
+        self._network = model.network(
+            choose_compute(precision, attention, tokens=spec.tokens, heads=spec.heads)
+        )
+        self._normalisation = model.normalisation
+        self.params: Params = devices.place(self._network.cast_for_products(model.params), self._mesh)
+        self.class_names = model.class_names or tuple(map(str, range(model.head.num_classes)))
+        self.num_parts: int = model.head.num_parts
+        self.image_size = spec.image_size
+        # One batch size means one program. A CPU gains nothing from a large batch, and would pay for padding.
+        self._batch_size = default_batch_size(spec, self._mesh)
+        if self._network.backbone.compute.in_pieces:
+            self._batch_size = self._mesh.size * self._network.piece_size
+        self._forward = jax.jit(devices.per_device(self.apply, self._mesh, (REPLICATED, BY_IMAGE), BY_IMAGE))
+
+    def __repr__(self) -> str:
+        return f"Predictor({self.num_parts} parts, {len(self.class_names)} classes, {self.image_size} pixels)"
+
+    def apply(self, params: Params, pixels: Real[Array, "*batch size size 3"]) -> Outputs:
+        """The pure function, for `jit`, `vmap` and `grad`, of pixels from 0 to 255."""
+        return self._network.on_pixels(params, pixels, self._normalisation)
+
+    def preprocess(self, images: Source | Iterable[Source]) -> UInt8[np.ndarray, "images size size 3"]:
+        """Evaluation's crop of each image."""
+        return np.stack([Windows.of(image, self.image_size, False).squares[0] for image in _each(images)])
+
+    def predict(self, images: Source | Iterable[Source], masks: bool = False) -> Prediction:
+        """Takes paths, PIL images or uint8 arrays. `masks` also finds the parts of each whole photo."""
+        side, channels = self._network.map_side, self.num_parts + 1
+        maps = [np.empty((0, side, side, channels), np.float32)]
+        part_logits = [np.empty((0, self.num_parts, len(self.class_names)), np.float32)]
+        found, tiles = [], list[Image.Image]()
+        for seen in self.stream(_each(images), whole=masks):
+            if isinstance(seen, Exception):
+                raise seen
+            maps.append(seen.maps[:1].copy())
+            part_logits.append(seen.part_logits[None])
+            if masks:
+                found.append(overlays.part_mask(seen.windows.join(seen.maps), seen.windows.size))
+            if len(tiles) < PICTURED:
+                tiles.append(Image.fromarray(seen.windows.squares[0]))
+        arrays = np.concatenate(maps), np.concatenate(part_logits)
+        return Prediction(self.class_names, *arrays, found if masks else None, tiles)
+
+    def stream(self, images: Iterable[Source], whole: bool) -> Iterator[Seen | Exception]:
+        """Each image in order, or why it could not be read. It holds only a few at a time."""
+        read = functools.partial(_windows_or_error, side=self.image_size, whole=whole)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            reading = ahead((pool.submit(read, image) for image in images), max(self._batch_size, 4))
+            photos, again = itertools.tee(future.result() for future in reading)
+            outputs = self._run(x for photo in again if isinstance(photo, Windows) for x in photo.squares)
+            for photo in photos:
+                if isinstance(photo, Exception):
+                    yield photo
+                else:
+                    maps, part_logits = zip(*itertools.islice(outputs, len(photo.squares)), strict=True)
+                    yield Seen(photo, np.stack(maps), part_logits[0])
+
+    def _run(self, squares: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The maps and part logits of each square, and then of the last batch's padding."""
+
+        def started() -> Iterator[Outputs]:
+            while batch := list(itertools.islice(squares, self._batch_size)):
+                padded = np.stack(batch + batch[-1:] * (self._batch_size - len(batch)))
+                yield self._forward(self.params, devices.place(padded, self._mesh, BY_IMAGE))
+
+        for outputs in ahead(started()):
+            yield from zip(*jax.device_get((outputs.maps, outputs.part_logits)), strict=True)
+
+
+def _windows_or_error(image: Source, side: int, whole: bool) -> Windows | Exception:
+    try:
+        return Windows.of(image, side, whole)
+    except (UserError, OSError) as error:
+        return error
+
+
+def _each(images: Source | Iterable[Source]) -> Iterable[Source]:
+    """One image stands for a list of one."""
+    shape = getattr(images, "shape", ())
+    is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4)
+    if is_one_array:
+        return [np.asarray(images)]
+    return [images] if isinstance(images, str | os.PathLike | Image.Image) else images

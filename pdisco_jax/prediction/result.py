@@ -1,0 +1,68 @@
+"""What `predict` returns."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float
+from PIL import Image
+
+from pdisco_jax.errors import UserError
+from pdisco_jax.report import overlays
+
+PICTURED = 8
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Prediction:
+    """Parts are numbered from 1, as in pictures and masks: part k is index k - 1 of an array."""
+
+    class_names: tuple[str, ...]
+    part_maps: Float[
+        np.ndarray, "images grid grid channels"
+    ]  # of evaluation's crop, with the background last
+    part_logits: Float[np.ndarray, "images parts classes"]  # their mean is the logits
+    masks: list[Image.Image] | None  # of each whole photo, at its own size, if they were asked for
+    _tiles: list[Image.Image]  # the first few crops, for `picture`
+
+    @property
+    def contributions(self) -> Float[np.ndarray, "images parts classes"]:
+        """They add up to the logits exactly."""
+        return self.part_logits / self.part_logits.shape[1]
+
+    @property
+    def logits(self) -> Float[np.ndarray, "images classes"]:
+        return self.contributions.sum(axis=1)
+
+    @property
+    def probabilities(self) -> Float[np.ndarray, "images classes"]:
+        odds = np.exp(self.logits - self.logits.max(axis=-1, keepdims=True))
+        return odds / odds.sum(axis=-1, keepdims=True)
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.class_names[index] for index in self.logits.argmax(axis=-1)]
+
+    def without(self, *parts: int) -> Self:
+        """The prediction with these parts' contributions taken out, as part dropout does in training."""
+        numbers = np.arange(1, self.part_logits.shape[1] + 1)
+        if unknown := [part for part in parts if part not in numbers]:
+            raise UserError(f"There is no part {unknown[0]}. They are numbered from 1 to {len(numbers)}.")
+        return dataclasses.replace(self, part_logits=self.part_logits * ~np.isin(numbers, parts)[:, None])
+
+    def picture(self) -> Image.Image:
+        """The first eight images above their parts. A notebook shows this."""
+        return overlays.contact_sheet(self._tiles, self.part_maps[:PICTURED])
+
+    def __len__(self) -> int:
+        return len(self.part_logits)
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{label} {chances.max():.0%}"
+            for label, chances in zip(self.labels, self.probabilities, strict=True)
+        ]
+        return f"Prediction({', '.join(shown[:PICTURED] + ['...'] * (len(self) > PICTURED))})"
+
+    def _repr_png_(self) -> bytes | None:
+        return overlays.encoded(self.picture(), "PNG") if len(self) else None

@@ -1,0 +1,96 @@
+"""What a report keeps from a pass over a split. Its size does not grow with the split's."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from PIL import Image
+
+from pdisco_jax.data.dataset import Example, across_classes
+from pdisco_jax.methods.base import Outputs
+from pdisco_jax.report.overlays import TILE, part_mask
+
+MAX_IMAGES = 400
+_MAX_MISTAKES = 12
+_RARE = 0.02  # of the images
+_COLLAPSED = 0.05  # of the cells
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Finding:
+    example: Example
+    maps: np.ndarray
+    areas: np.ndarray  # each channel's share of the cells
+    logits: np.ndarray
+    contributions: np.ndarray  # each part's to the highest logit
+
+    @property
+    def predicted(self) -> int:
+        return int(self.logits.argmax())
+
+    @property
+    def probability(self) -> float:
+        return float(1 / np.exp(self.logits - self.logits.max()).sum())
+
+    @property
+    def margin(self) -> float:
+        """How far the true class is behind the predicted one."""
+        return float(self.logits.max() - self.logits[self.example.label])
+
+    @functools.cached_property
+    def mask(self) -> Image.Image:
+        return part_mask(self.maps.astype(np.float32), (TILE, TILE))
+
+
+class Findings:
+    """Call it with each batch's outputs, in the examples' order."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.total, self._upcoming = len(examples), iter(examples)
+        self._wanted = {id(example) for example in across_classes(examples, MAX_IMAGES)}
+        self.shown: list[Finding] = []
+        self.mistakes: list[Finding] = []
+        self.area = self.presence = np.zeros(1)  # by channel: the mean share of cells, and of images
+
+    def __call__(self, outputs: Outputs) -> None:
+        batch = jax.device_get((outputs.maps, outputs.logits, outputs.contributions))
+        for maps, logits, contributions, example in zip(*batch, self._upcoming, strict=False):
+            areas = np.bincount(maps.argmax(-1).ravel(), minlength=maps.shape[-1]) / maps[..., 0].size
+            self.area, self.presence = (
+                self.area + areas / self.total,
+                self.presence + (areas > 0) / self.total,
+            )
+            if (wanted := id(example) in self._wanted) or logits.argmax() != example.label:
+                ahead = contributions[:, logits.argmax()].copy()
+                finding = Finding(example, maps.astype(np.float16), areas, logits.copy(), ahead)
+                self.shown += [finding] * wanted
+                self.mistakes += [finding] * (finding.predicted != example.label)
+        self.mistakes = sorted(self.mistakes, key=lambda finding: -finding.margin)[:_MAX_MISTAKES]
+
+    def warnings(self) -> list[str]:
+        found = []
+        if unused := [str(part) for part, share in enumerate(self.presence[:-1], start=1) if share < _RARE]:
+            parts = f"Part {unused[0]} shows" if len(unused) == 1 else f"Parts {', '.join(unused)} show"
+            found.append(f"{parts} in under {_RARE:.0%} of the images. Try fewer parts.")
+        if not _COLLAPSED < (background := self.area[-1]) < 1 - _COLLAPSED / 5:
+            found.append(
+                f"The background has collapsed: it covers {background:.1%} of the images. "
+                "Unless the photos are framed that way, try another seed or the fast recipe."
+            )
+        return found
+
+    def overview(self, count: int) -> list[Finding]:
+        by_example = {id(finding.example): finding for finding in self.shown}
+        return [by_example[id(x)] for x in across_classes([finding.example for finding in self.shown], count)]
+
+    def gallery(self, part: int, count: int) -> list[Finding]:
+        """Typical showings of a part, numbered from 1, taking the classes in turn."""
+        showing = [finding for finding in self.shown if finding.areas[part - 1] > 0]
+        areas = [finding.areas[part - 1] for finding in showing]
+        typical, by_class = np.quantile(areas, 0.75) if areas else 0, dict[int, list[Finding]]()
+        for finding in sorted(showing, key=lambda finding: abs(finding.areas[part - 1] - typical)):
+            by_class.setdefault(finding.example.label, []).append(finding)
+        turns = [entry for listed in by_class.values() for entry in enumerate(listed)]
+        return [finding for _, finding in sorted(turns, key=lambda entry: entry[0])[:count]]

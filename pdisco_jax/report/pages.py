@@ -1,0 +1,58 @@
+"""Writes a template as one HTML file that needs no network and runs no script."""
+
+import base64
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from etils import epath
+from PIL import Image
+
+from pdisco_jax.files import atomically
+from pdisco_jax.report import overlays
+from pdisco_jax.report.colours import part_colours
+from pdisco_jax.report.curves import Curve
+from pdisco_jax.report.findings import Findings
+
+REPORT_FILE = "report.html"
+
+
+def write_report(
+    path: epath.Path,
+    title: str,
+    scores: Mapping[str, Any],
+    findings: Findings,
+    class_names: Sequence[str],
+    curves: Sequence[Curve],
+) -> None:
+    pictured = [*findings.shown, *findings.mistakes]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # decoding large photos is most of the work
+        tiles = dict(
+            zip(pictured, pool.map(lambda x: overlays.tile_of(x.example.image), pictured), strict=True)
+        )
+    shown = sorted(findings.shown, key=lambda finding: finding.example.label)
+    values = {"scores": scores, "findings": findings, "shown": shown, "names": class_names, "curves": curves}
+    write_page(path, "report.html", title=title, num_parts=len(findings.area) - 1, tiles=tiles, **values)
+
+
+def write_page(path: epath.Path, template: str, num_parts: int, **values: Any) -> None:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["inline"] = _inline
+    colours = [f"#{bytes(colour).hex()}" for colour in part_colours(num_parts)]
+    drawing = {"overlay": overlays.overlay, "spotlight": overlays.spotlight}
+    page = environment.get_template(template).render(colours=colours, **drawing, **values)
+    with atomically(path) as draft:
+        draft.write_bytes(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+
+
+def _inline(image: Image.Image) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(overlays.encoded(image, "JPEG")).decode()

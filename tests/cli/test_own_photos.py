@@ -1,0 +1,96 @@
+"""From class folders to a model and a report."""
+
+import json
+import shutil
+
+import pytest
+
+from pdisco_jax import cli
+from tests.helpers import as_flags, tiny_settings
+from tests.layouts import write_photos
+
+HOSTILE = "<script>alert(1)<\\script><img src=x onerror=alert(1)>"
+SIZES = {"m\u00e9sange": 10, HOSTILE: 5, "=rare": 1}
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    names = [f'{name}/"><b>{n}.jpg' for name, size in SIZES.items() for n in range(size)]
+    return write_photos(tmp_path_factory.mktemp("photos"), names)
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    settings = tiny_settings(tmp_path_factory.mktemp("backbone")) | {
+        "train.num_devices": 1,
+        "train.log_every": 2,
+    }
+    return ["train", "--config=folder", *as_flags(settings)]
+
+
+@pytest.fixture(scope="module")
+def compared(command, photos, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("runs")
+    assert (
+        cli.main([*command, f"--data={photos}", f"--workdir={workdir}", "--config.model.num_parts=2,3"]) == 0
+    )
+    return workdir
+
+
+def test_tiny_unequal_classes_train_and_are_scored_on_held_out_photos(compared, photos, pdisco):
+    scores = json.loads((compared / "k3/metrics.json").read_text())
+    assert (scores["split"], scores["images"]) == ("validation", 3)
+    again = json.loads(pdisco("evaluate", compared / "k3", "--data", photos, "--json"))
+    assert again == pytest.approx(scores, abs=0.01)
+
+
+def test_a_new_folder_is_scored_whole(compared, photos, tmp_path, pdisco):
+    shutil.copytree(photos / "m\u00e9sange", tmp_path / "me\u0301sange")
+    scores = json.loads(pdisco("evaluate", compared / "k3", "--data", tmp_path, "--json"))
+    assert (scores["split"], scores["images"]) == ("test", 10)
+
+
+def test_several_k_are_compared_without_annotations(compared):
+    table = json.loads((compared / "comparison.json").read_text())
+    assert [row["num_parts"] for row in table] == [2, 3]
+    assert table[1]["top1"] == json.loads((compared / "k3/metrics.json").read_text())["top1"]
+    assert all(0 < row["equivariance"] < 100 and row["least_usage"] <= row["mean_usage"] for row in table)
+
+
+def test_one_class_or_nothing_to_score_is_one_line(command, tmp_path, refusal):
+    flags = [*command, "--workdir", tmp_path / "run", "--data"]
+    assert "of one class" in refusal(*flags, write_photos(tmp_path / "one", ["owl/1.jpg", "owl/2.jpg"]))
+    assert "No image is left" in refusal(*flags, write_photos(tmp_path / "two", ["owl/1.jpg", "jay/1.jpg"]))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.mark.parametrize("width", [360, 1400])
+@pytest.mark.parametrize("name", ["k3/report.html", "report.html", "again.html"])
+def test_a_report_opens_offline_with_no_errors_and_its_names_stay_text(
+    compared, photos, browser, pdisco, name, width
+):
+    if not (compared / name).exists():
+        pdisco("report", compared / "k3/model", "--data", photos, "--out", compared / name)
+    page, faults = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+    for event in ("console", "pageerror", "dialog", "requestfailed"):
+        page.on(event, lambda fault: faults.append(fault))
+    page.goto((compared / name).as_uri())
+
+    assert faults == []
+    assert page.evaluate(
+        "document.images.length > 5 && [...document.images].every(x => x.naturalWidth == 224)"
+    )
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator("script").count() == 0
+    if name != "report.html":
+        text = page.inner_text("body")
+        assert all(part in text for part in (HOSTILE, "m\u00e9sange", '"><b>', "Total loss", "Part 3"))

@@ -1,0 +1,120 @@
+import csv
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import pdisco_jax
+from pdisco_jax import cli
+from tests.helpers import DATA, TINY, assert_close
+from tests.layouts import jpeg, write, write_photos
+
+
+def rows_of(out):
+    with (out / "predictions.csv").open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_table_and_the_pictures_agree_in_the_photos_own_coordinates(tmp_path, pdisco):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    write(path := tmp_path / "photo.jpg", jpeg(size=(300, 140)))
+    Image.open(path).save(path, exif=exif)
+    pdisco("predict", TINY, path, "--out", tmp_path / "out")
+
+    (row,), expected = rows_of(tmp_path / "out"), pdisco_jax.load(TINY).predict(path, masks=True)
+    assert list(row)[:3] == ["path", "label", "probability"]
+    assert (row["path"], row["label"]) == (str(path), expected.labels[0])
+    assert float(row["probability"]) == pytest.approx(expected.probabilities.max(), abs=1e-5)
+    assert sum(float(row[f"part{n}_logit"]) for n in (1, 2, 3)) == pytest.approx(
+        expected.logits.max(), abs=1e-4
+    )
+    assert sum(float(row[f"part{n}_share"]) for n in (1, 2, 3)) == pytest.approx(1, abs=1e-4)
+
+    mask, overlay = (Image.open(tmp_path / "out" / row[kind]) for kind in ("mask", "overlay"))
+    assert (mask.mode, mask.size, overlay.size) == ("P", (140, 300), (140, 300))
+    np.testing.assert_array_equal(mask, expected.masks[0])
+    assert np.asarray(mask)[:60].any() or np.asarray(mask)[-60:].any()  # beyond the centre square
+    for part in set(np.unique(mask)) - {0}:
+        y, x = np.argwhere(np.asarray(mask) == part).mean(axis=0) + 0.5
+        found = [float(row[f"part{part}_{column}"]) for column in ("x", "y", "area")]
+        assert found == pytest.approx([x, y, np.mean(np.asarray(mask) == part)], rel=1e-4)
+
+
+def test_files_with_one_name_keep_their_own_outputs_and_a_second_run_ignores_the_first(tmp_path, pdisco):
+    write_photos(tmp_path, ["a/1.jpg", "b/1.jpg", "b/1.png", "b/.hidden.jpg", "b/notes.txt"])
+    for _ in range(2):
+        pdisco("predict", TINY, tmp_path, tmp_path / "a/1.jpg", "--out", tmp_path / "out")
+        masks = [row["mask"] for row in rows_of(tmp_path / "out")]
+        assert masks == ["masks/a/1.jpg.png", "masks/b/1.jpg.png", "masks/b/1.png.png"]
+    assert len({(tmp_path / "out" / mask).read_bytes() for mask in masks}) == 3
+
+
+def test_an_unreadable_photo_is_named_and_the_rest_are_finished(tmp_path, capsys):
+    photos = write_photos(tmp_path / "photos", ["1.jpg", "3.jpg"])
+    write(photos / "2.jpg", jpeg()[:700])
+    write(photos / "4.heic", b"not a photo")
+    (photos / "5.jpg").symlink_to("nowhere")
+    assert cli.main(["predict", str(TINY), str(photos), "--out", str(tmp_path / "out")]) == 1
+    assert "3 of 5 photos could not be read" in (errors := capsys.readouterr().err)
+    assert all(name in errors for name in ("2.jpg", "4.heic", "5.jpg"))
+    assert [row["path"][-5:] for row in rows_of(tmp_path / "out")] == ["1.jpg", "3.jpg"]
+
+
+def test_names_stay_text(tmp_path, pdisco, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_photos(tmp_path / "classes", [f"={n}+1/0.jpg" for n in range(5)])
+    pdisco("convert", TINY, "model", "--data", "classes")
+    names = ["=SUM(1).jpg", 'm\u00e9sange, "bleue"\n<script>.jpg', "latin\udce9.jpg"]
+    write_photos(tmp_path, names)
+    pdisco("predict", "model", *names, "--out=out", "--table-only")
+    assert [row["path"] for row in rows_of(tmp_path / "out")] == ["'=SUM(1).jpg", *names[1:]]
+    assert all(row["label"].startswith("'=") for row in rows_of(tmp_path / "out"))
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["predictions.csv"]
+
+
+def test_every_real_format_is_predicted(real_data, tmp_path, pdisco):
+    pdisco("predict", TINY, real_data / "image_formats", "--out", tmp_path)
+    assert len(rows_of(tmp_path)) == 15
+
+
+def test_a_missing_path_or_an_empty_folder_is_one_line(tmp_path, refusal):
+    assert "no file or folder absent" in refusal("predict", TINY, "absent", "--out", tmp_path / "out")
+    assert "no photos in" in refusal("predict", TINY, tmp_path, "--out", tmp_path / "out")
+
+
+WITHOUT_THE_PACKAGE = """
+import pathlib, sys
+sys.modules["pdisco_jax"] = sys.modules["flax"] = None
+import jax, numpy as np
+model = jax.export.deserialize(bytearray(pathlib.Path("model.stablehlo").read_bytes()))
+assert model.platforms == ("cpu", "cuda", "tpu")
+pixels = np.load("pixels.npy")
+assert model.call(pixels[:1])["probabilities"].shape == (1, 5)
+np.savez("outputs.npz", **model.call(pixels))
+"""
+
+
+def test_the_exported_model_matches_predict_without_this_package(tmp_path, pdisco, refusal):
+    pdisco("export", DATA / "format_1/model", tmp_path / "model.stablehlo")
+    model, photos = (
+        pdisco_jax.load(DATA / "format_1/model"),
+        sorted(write_photos(tmp_path / "p", "abc").iterdir()),
+    )
+    np.save(tmp_path / "pixels.npy", model.preprocess(photos))
+    subprocess.run([sys.executable, "-c", WITHOUT_THE_PACKAGE], cwd=tmp_path, check=True)
+    exported, expected = np.load(tmp_path / "outputs.npz"), model.predict(photos)
+    for name in ("probabilities", "part_maps", "part_logits"):
+        assert_close(exported[name], getattr(expected, name), 1e-4)
+    assert json.loads((tmp_path / "model.stablehlo.json").read_text())["class_names"] == list(
+        model.class_names
+    )
+    assert "exists already" in refusal("export", TINY, tmp_path / "model.stablehlo")
+
+
+def test_help_needs_no_jax():
+    code = "import sys; sys.modules['jax'] = sys.modules['numpy'] = None; import pdisco_jax.__main__"
+    assert b"predict" in subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True).stdout

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from pdisco_jax.data.dataset import Example
+from pdisco_jax.methods.base import Outputs
+from pdisco_jax.report import findings as findings_module
+from pdisco_jax.report.colours import oklab, part_colours
+from pdisco_jax.report.findings import Findings
+from pdisco_jax.report.overlays import overlay, part_mask
+
+
+def findings_of(cells, count=30):
+    """Image n is of class n % 3. Class 0 always wins, and by more as n grows."""
+    findings = Findings([Example(str(n), n % 3, None) for n in range(count)])
+    for start in range(0, count, 8):  # the last batch is padded
+        maps = np.eye(4, dtype=np.float32)[np.tile(cells, (8, 1, 1))]
+        part_logits = (start + 1.0 + np.arange(8))[:, None, None] * np.tile([1, 0, 0], (3, 1))
+        findings(Outputs(maps, None, part_logits, part_logits.mean(axis=1)))
+    return findings
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([[0, 1], [2, 3]], []),
+        ([[0, 2], [3, 3]], ["Part 2 shows in under 2%"]),
+        ([[0, 1], [2, 2]], ["background has collapsed: it covers 0.0%"]),
+        ([[3, 3], [3, 3]], ["Parts 1, 2, 3 show", "background has collapsed: it covers 100.0%"]),
+    ],
+)
+def test_warnings(cells, expected):
+    warnings = findings_of(cells).warnings()
+    assert len(warnings) == len(expected)
+    assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
+
+
+def test_the_worst_mistakes_come_from_all_images_though_few_are_kept(monkeypatch):
+    monkeypatch.setattr(findings_module, "MAX_IMAGES", 6)
+    findings = findings_of([[0, 1], [2, 3]])
+    assert [finding.example.name for finding in findings.mistakes[:3]] == ["29", "28", "26"]
+    assert findings.mistakes[0].contributions.sum() == pytest.approx(30)
+    assert (len(findings.shown), len(findings.mistakes)) == (6, 12)
+    assert sorted(finding.example.label for finding in findings.gallery(1, 3)) == [0, 1, 2]
+
+
+def test_fifty_colours_are_distinct_and_do_not_depend_on_k():
+    looks = oklab(part_colours(50))
+    assert np.sort(np.linalg.norm(looks[:, None] - looks, axis=-1))[:, 1].min() > 0.07  # 0.02 is just visible
+    np.testing.assert_array_equal(part_colours(5), part_colours(50)[:5])
+
+
+def test_an_overlay_has_its_masks_colours_and_leaves_the_background_alone():
+    mask = part_mask(np.eye(3, dtype=np.float32)[np.array([[1, 2]])], (40, 20))
+    drawn = overlay(Image.new("RGB", (40, 20), (0, 0, 4)), mask)
+    assert (mask.getpixel((5, 5)), mask.getpixel((35, 5)), drawn.getpixel((35, 5))) == (2, 0, (0, 0, 4))
+    np.testing.assert_allclose(drawn.getpixel((5, 5)), 0.62 * part_colours(2)[1], atol=1)
