@@ -17,6 +17,8 @@ from typing import Any
 from pdisco_jax.hardware import accelerator_extra
 
 PEER = Path(__file__).with_name("torch_peer.py")
+# The epoch has no peer. It is set beside our own step and input pipeline, from the same process.
+CASES = {"train": ["train"], "inference": ["inference"], "epoch": ["train", "pipeline", "epoch"]}
 PEER_MODES = {"eager": "PyTorch, float32 eager", "compiled": "PyTorch, bfloat16 compiled"}
 
 
@@ -35,10 +37,11 @@ def compare(args: argparse.Namespace) -> list[dict[str, Any]]:
     timing = ("--seconds", args.seconds, "--repeats", args.repeats)
     ours = [sys.executable, "-m", "pdisco_jax", "benchmark", "--json", "--num-devices", 1, *timing]
     ours += ["--backbones", args.backbone, "--image-sizes", args.image_size, "--batch-size", args.batch_size]
+    ours += ["--accumulation-steps", args.accumulation_steps]
     peer = [args.torch_python, PEER, "--backbone", args.backbone, "--image-size", args.image_size, *timing]
 
     rows = []
-    for cases in (["train"], ["inference"], *([["train", "pipeline", "epoch"]] if args.epoch else [])):
+    for cases in map(CASES.get, args.cases):
         report, memory = run(*ours, "--cases", *cases)
         for row in report["results"]:
             rows.append(row | {"program": "pdisco_jax", "process_bytes": memory})
@@ -79,8 +82,9 @@ if __name__ == "__main__":
     parser.add_argument("--backbone", choices=("small", "base"), default="base" if on_gpu else "small")
     parser.add_argument("--image-size", type=int, default=518 if on_gpu else 224)
     parser.add_argument("--batch-size", type=int, default=32 if on_gpu else 8, help="for training")
+    parser.add_argument("--accumulation-steps", type=int, default=1, help="ours alone")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--modes", nargs="*", choices=PEER_MODES, default=list(PEER_MODES))
-    parser.add_argument("--no-epoch", dest="epoch", action="store_false", help="leave out our whole epoch")
     parser.add_argument("--seconds", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", action="store_true")

@@ -161,6 +161,9 @@ class Method(abc.ABC):
     def parameter_group(self, name: str) -> str | None:
         """The key in `optimizer.rates` that trains this parameter, or None if it is frozen."""
 
+    def rate(self, name: str) -> float:
+        return self.config.optimizer.rates[self.parameter_group(name)]
+
     @abc.abstractmethod
     def draw(self, key: PRNGKeyArray, index: Int[Array, ""]) -> Any:
         """All that is random for the image at `index` of the global batch, given the step's key."""

@@ -18,7 +18,7 @@ def make_optimizer(method: Method, steps_per_epoch: int) -> optax.GradientTransf
 
     def scale_by_group(updates: Params, _: Params | None) -> Params:
         return {
-            name: x * settings.rates[method.parameter_group(name)] * batch_factor
+            name: x * method.rate(name) * batch_factor
             for name, x in updates.items()
         }
 

@@ -98,9 +98,13 @@ def gradients(
         part, indices = inputs
         draws = jax.vmap(functools.partial(method.draw, key))(indices)
         seen = inputs_of(part, Normalisation())
-        (loss, logged), grads = jax.value_and_grad(
-            lambda trained: method.loss(trained | frozen, seen, part["label"], draws), has_aux=True
-        )(trained)
+
+        def loss_of(trained: Params) -> tuple[Array, dict[str, Array]]:
+            # A group whose rate is 0 stays in the state, and so in checkpoints, but costs no backward pass.
+            held = {name: x for name, x in trained.items() if not method.rate(name)}
+            return method.loss(trained | jax.lax.stop_gradient(held) | frozen, seen, part["label"], draws)
+
+        (loss, logged), grads = jax.value_and_grad(loss_of, has_aux=True)(trained)
         return grads, logged | {"loss/total": loss}
 
     inputs = batch, places[:, jax.lax.axis_index(BATCH_AXIS)]
