@@ -8,9 +8,11 @@ import jax
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
+from PIL import Image
 
 from pdisco_jax.data.dataset import across_classes
 from pdisco_jax.data.sources import open_configured
+from pdisco_jax.data.transforms import centre_square
 from pdisco_jax.files import as_path, write_json
 from pdisco_jax.methods.pdiscoformer import losses
 from pdisco_jax.methods.pdiscoformer.warp import draw_warp, warp_back, warp_image
@@ -33,11 +35,13 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
     workdir, first = as_path(workdir), configs[0]
     dataset = open_configured(first.data)
     split = "validation" if dataset.validation else "train"  # K is a setting, so test images stay out of it
+    size = first.data.image_size
     examples = across_classes(dataset.split(split), _SCORED)
-    images = [example.image.decode(at_least=first.data.image_size) for example in examples]
+    images = [centre_square(example.image.decode(size), size) for example in examples]
     pictured = range(0, len(images), -(-len(images) // _PICTURED))
 
-    runs, accuracy = [], f"{split}/top1"
+    runs: list[dict[str, Any]] = []
+    accuracy = f"{split}/top1"
     for config in configs:
         folder = workdir / f"k{config.model.num_parts}"
         train_and_evaluate(config, folder, dataset)
@@ -46,8 +50,8 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
         usage = np.eye(maps.shape[-1], dtype=bool)[maps.argmax(-1)].any(axis=(1, 2))[:, :-1].mean(axis=0)
         scores = {
             "num_parts": config.model.num_parts,
-            "top1": [row[accuracy] for row in read_history(folder) if accuracy in row][-1],
-            "equivariance": 100 * _equivariance(model, model.preprocess(images), maps),
+            f"{split}_top1": [row[accuracy] for row in read_history(folder) if accuracy in row][-1],
+            "equivariance": 100 * _equivariance(model, np.stack(images), maps),
             "mean_usage": 100 * float(usage.mean()),
             "least_usage": 100 * float(usage.min()),
         }
@@ -56,7 +60,7 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
 
     table = [run["scores"] for run in runs]
     write_json(workdir / "comparison.json", table)
-    tiles = [overlays.as_tile(images[index]) for index in pictured]
+    tiles = [overlays.as_tile(Image.fromarray(images[index])) for index in pictured]
     values = {"runs": runs, "tiles": tiles, "images": len(images), "split": split}
     write_page(workdir / REPORT_FILE, "comparison.html", 0, title=f"{workdir.name}: choosing K", **values)
     log.info("The comparison is in %s.", workdir / REPORT_FILE)

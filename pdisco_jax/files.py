@@ -13,6 +13,8 @@ from etils import epath
 
 from pdisco_jax.errors import UserError
 
+_OUTPUT_MARK = ".pdisco_output"
+
 
 def as_path(path: epath.PathLike) -> epath.Path:
     """Expands `~`, which a shell leaves alone in `--flag=~/folder`."""
@@ -37,6 +39,16 @@ def atomically(destination: epath.Path) -> Iterator[epath.Path]:
             draft.rmtree()
         elif draft.exists():
             draft.unlink()
+
+
+def mark_as_output(folder: epath.Path) -> None:
+    """So that the pictures we write there are never taken for the user's photos."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _OUTPUT_MARK).write_text("pdisco_jax wrote this folder, and does not search it for photos.\n")
+
+
+def is_output(folder: epath.Path) -> bool:
+    return (folder / _OUTPUT_MARK).exists()
 
 
 def refuse_existing(*destinations: epath.Path) -> None:

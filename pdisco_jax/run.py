@@ -15,7 +15,7 @@ from pdisco_jax.config import check_config
 from pdisco_jax.data.dataset import Dataset, Example, across_classes, with_small_classes_repeated
 from pdisco_jax.data.sources import open_configured
 from pdisco_jax.data.transforms import Normalisation
-from pdisco_jax.errors import UserError
+from pdisco_jax.errors import UserError, some_of
 from pdisco_jax.files import as_path, atomically, write_json
 from pdisco_jax.methods import make_method
 from pdisco_jax.methods.base import Params
@@ -60,10 +60,9 @@ def train_and_evaluate(
     method = make_method(config, spec, len(dataset.class_names))
     params |= method.network.init_head(random_key(config.seed, "head"))
     evaluator = Evaluator(method.network, Normalisation(), plan.mesh)
-    log.info(
-        "Training on %d images of %d classes, on %s, in %s.",
-        *(len(dataset.train), len(dataset.class_names), devices.describe(plan.mesh), workdir),
-    )
+    classes = f"{len(dataset.class_names)} classes ({some_of(dataset.class_names, 3)})"
+    log.info("Training on %d images of %s.", len(dataset.train), classes)
+    log.info("Devices: %s. Run folder: %s.", devices.describe(plan.mesh), workdir)
     with Checkpoints(workdir / "checkpoints") as checkpoints:
         dataset, params = prepare(method, params, dataset, plan.mesh, resuming=checkpoints.exist())
         trainer = Trainer(method, params, _epoch(dataset, config), plan, checkpoints)
@@ -71,10 +70,9 @@ def train_and_evaluate(
 
     if not (workdir / MODEL_FOLDER).exists():
         params |= jax.device_get(trainer.trained)
-        save_model(
-            Model(config.method, spec, method.network.head, params, dataset.class_names),
-            workdir / MODEL_FOLDER,
-        )
+        marks = frozenset(example.image.mark for example in dataset.train)
+        model = Model(config.method, spec, method.network.head, params, dataset.class_names, trained_on=marks)
+        save_model(model, workdir / MODEL_FOLDER)
     return _conclude(evaluator, trainer.params, dataset, workdir)
 
 

@@ -7,6 +7,7 @@ from pdisco_jax import devices
 from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.config import check_setting
 from pdisco_jax.data import folders
+from pdisco_jax.data.dataset import Dataset
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path
@@ -38,10 +39,7 @@ def evaluate(
     check_setting("seed", seed)
     check_setting("model.enlargement", enlargement or 1)
     mesh, dataset, model = devices.make_mesh(num_devices), open_dataset(data), load_model(source)
-    if run := run_folder.run_behind(as_path(source)):
-        dataset = run_folder.as_divided_in(run, dataset)
-    if dataset.layout == folders.LAYOUT and not (dataset.validation or dataset.test):  # new photos, unsplit
-        dataset = dataclasses.replace(dataset, train=(), test=dataset.train)
+    dataset = _as_scored(dataset, model.trained_on)
     dataset.split(split := split or dataset.scored_split)
     dataset = dataset.with_classes(model.class_names or model.names_for(dataset.class_names))
 
@@ -56,6 +54,15 @@ def evaluate(
         return evaluator.evaluate(params, dataset, split)
     findings = Findings(dataset.split(split))
     scores = evaluator.evaluate(params, dataset, split, findings)
+    run = run_folder.run_behind(as_path(source))
     title, curves = (run or as_path(source)).resolve().name, read_curves(run) if run else []
     write_report(as_path(report), title, scores, findings, dataset.class_names, curves)
     return scores
+
+
+def _as_scored(dataset: Dataset, trained_on: frozenset[str]) -> Dataset:
+    """Class folders with no splits are scored whole, less what the model was trained on."""
+    divided = dataset.as_split_for(trained_on)
+    if divided is dataset and dataset.layout == folders.LAYOUT and not (dataset.validation or dataset.test):
+        return dataclasses.replace(dataset, train=(), test=dataset.train)
+    return divided

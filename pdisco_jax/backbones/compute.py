@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pdisco_jax.backbones.attention import HEAD_SIZE, KERNELS, Kernel, xla_attention
+from pdisco_jax.config import check_setting
 from pdisco_jax.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ def choose_compute(
     precision: str, attention: str, *, tokens: int, heads: int, remat: bool = False
 ) -> Compute:
     """Resolves the `auto` settings for sequences of this shape, and logs the choice."""
+    check_setting("model.precision", precision)
+    check_setting("model.attention", attention)
     platform = jax.default_backend()
     if precision == "auto":
         precision = "float32" if platform == "cpu" else "bfloat16"

@@ -13,6 +13,10 @@ COMMANDS = {
     command.__name__.rpartition(".")[2]: command
     for command in (train, evaluate, predict, report, convert, export, download, benchmark)
 }
+_OUT_OF_MEMORY = (
+    "A device ran out of memory. To train, set --config.train.remat=true or raise train.accumulation_steps. "
+    "To evaluate or benchmark, lower --batch-size."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,6 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         # grain appends a stack to what its threads raise, after the first line.
         print(f"error: {str(error).splitlines()[0]}", file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        print(f"error: {_OUT_OF_MEMORY}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

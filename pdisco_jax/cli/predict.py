@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     from pdisco_jax.files import as_path
     from pdisco_jax.prediction.folder import TABLE_FILE, find_photos, predict_files
 
-    photos = find_photos(args.paths, out := as_path(args.out))
+    photos, out = find_photos(args.paths), as_path(args.out)
     model = load(args.model, args.precision, args.attention, args.num_devices)
     unread = predict_files(model, photos, out, pictures=not args.table_only)
     print(out / TABLE_FILE)

@@ -69,6 +69,18 @@ class Dataset:
             validation=[*self.validation, *(self.train[index] for index in sorted(held))],
         )
 
+    def as_split_for(self, trained_on: frozenset[str]) -> Self:
+        """Divides training and validation as a model met them, so that what it learnt is never scored."""
+        if not trained_on:
+            return self
+        digest_of_images(both := [*self.train, *self.validation])  # reads them in parallel
+        if not (learnt := [example for example in both if example.image.mark in trained_on]):
+            return self
+        others = [
+            example for example in self.validation or self.train if example.image.mark not in trained_on
+        ]
+        return dataclasses.replace(self, train=learnt, validation=others)
+
     def with_classes(self, names: Sequence[str]) -> Self:
         """Numbers the classes as a model with these names does."""
         if tuple(names) == self.class_names:

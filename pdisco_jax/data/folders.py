@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 import unicodedata
 
 from etils import epath
@@ -26,13 +27,17 @@ def read(root: epath.Path) -> Dataset | None:
     tops = {photo.parts[len(root.parts)] for photo in photos if photo.parent != root}
     if not tops:
         return None
-    if len(tops) == 1 and not tops & _SPLIT_NAMES.keys() and _has_folders(root / min(tops)):
+    splits = {top: split for top in tops if (split := _split_of(top)) and _has_folders(root / top)}
+    if len(tops) == 1 and not splits and _has_folders(root / min(tops)):
         return read(root / min(tops))  # the folder's parent was given
-    has_splits = any(_SPLIT_NAMES.get(top.lower()) == "train" for top in tops) and any(
-        _has_folders(root / top) for top in tops if top.lower() in _SPLIT_NAMES
-    )  # a class may be called "train"
-    if has_splits and (strays := {top for top in tops if top.lower() not in _SPLIT_NAMES}):
-        raise UserError(f"{root} has {some_of(strays, 3)} beside its splits. Move it into one, or away.")
+    has_splits = len(splits) == len(tops)  # a class may be called "train"
+    if not has_splits and len(splits) > 1:
+        strays = some_of(tops - splits.keys(), 3)
+        raise UserError(
+            f"{root} has {strays} beside its splits. Give it class folders in a split, or move it."
+        )
+    if not has_splits and any(top.lower() in _SPLIT_NAMES for top in splits):
+        raise UserError(f"{root / min(splits)} may be a class or a split. Rename it, or give it as the data.")
 
     found, unlabelled = collections.defaultdict(list), []
     for photo in photos:
@@ -41,7 +46,7 @@ def read(root: epath.Path) -> Dataset | None:
         if len(parts) < 2 + has_splits:
             unlabelled.append("/".join(parts))
         else:
-            split = _SPLIT_NAMES[parts[0].lower()] if has_splits else "train"
+            split = splits[photo.parts[len(root.parts)]] if has_splits else "train"
             found[split].append(("/".join(parts), parts[has_splits], photo))
     if unlabelled:
         log.info("Passing over photos that are in no class's folder: %s.", some_of(unlabelled, 3))
@@ -53,6 +58,11 @@ def read(root: epath.Path) -> Dataset | None:
         for split in SPLITS
     )
     return Dataset(LAYOUT, names, train, validation, test)
+
+
+def _split_of(name: str) -> str | None:
+    """As in `val`, `Training set` or `seg_test`."""
+    return next(filter(None, map(_SPLIT_NAMES.get, re.split(r"[\W_]", name.lower()))), None)
 
 
 def _has_folders(folder: epath.Path) -> bool:

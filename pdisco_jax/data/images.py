@@ -39,12 +39,19 @@ class ImageFile:
     def digest(self) -> str:
         return hashlib.sha256(self.read()).hexdigest()
 
+    @property
+    def mark(self) -> str:
+        """Enough of the digest to know the file again."""
+        return self.digest[:12]
+
     @contextlib.contextmanager
     def _open(self) -> Iterator[Image.Image]:
         encoded = io.BytesIO(self.read())
         try:
             yield Image.open(encoded)
-        except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        except UserError:
+            raise
+        except Exception as error:  # Each of Pillow's decoders reports damage through its own types.
             reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
             raise UserError(f"Cannot read {self.origin} ({reason}). Restore it, or remove it.") from error
 

@@ -1,6 +1,7 @@
 """Users' own photos: which files they are, and how a viewer shows them."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import logging
@@ -9,10 +10,11 @@ from collections.abc import Iterator
 
 import numpy as np
 from etils import epath
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from pdisco_jax.data.images import ImageFile
 from pdisco_jax.errors import UserError, some_of
+from pdisco_jax.files import is_output
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +24,19 @@ SUFFIXES = {
 }
 MAX_ASPECT = 50
 _SYSTEM_NAMES = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _WHITE = (255, 255, 255, 255)
 
 
+@dataclasses.dataclass(frozen=True)
 class Photo(ImageFile):
     """It has no annotations, so it is read as a viewer shows it."""
 
@@ -38,9 +50,8 @@ class Photo(ImageFile):
         with self._open() as image:
             return shown_size(image)
 
-    def _open(self) -> contextlib.AbstractContextManager[Image.Image]:
+    def __post_init__(self) -> None:
         _read_heic_too()
-        return super()._open()
 
 
 @functools.cache
@@ -50,20 +61,25 @@ def _read_heic_too() -> None:
     pillow_heif.register_heif_opener()
 
 
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
 def shown_size(image: Image.Image) -> tuple[int, int]:
     if image.format == "TIFF":
         image.load()  # Pillow turns a TIFF upright as it loads
     width, height = image.size
-    return (height, width) if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else image.size
+    return (height, width) if _orientation(image) in (5, 6, 7, 8) else image.size
 
 
 def as_shown(image: Image.Image, origin: str) -> Image.Image:
     """Upright, in 8-bit sRGB, and on white where it is transparent."""
     if not 0 < max(image.size) <= MAX_ASPECT * min(image.size):
-        raise UserError(
-            f"{origin} is {image.width} x {image.height}. Crop it to {MAX_ASPECT}:1 or less."
-        )
-    image = ImageOps.exif_transpose(image)
+        raise UserError(f"{origin} is {image.width} x {image.height}. Crop it to {MAX_ASPECT}:1 or less.")
+    image.load()
+    # ImageOps.exif_transpose also rewrites the other tags, and fails where a camera has mistyped one.
+    if (turn := _TURNS.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(image, np.float32))
         white = max(1 if image.mode == "F" else 65535, values.max())
@@ -90,10 +106,13 @@ def visible(folder: epath.Path) -> list[epath.Path]:
 
 
 def files_under(folder: epath.Path, parents: frozenset[str] = frozenset()) -> Iterator[epath.Path]:
-    """In order, through links, but not round a loop of them."""
+    """In order, through links, but not round a loop of them or into our own output."""
     if (here := os.path.realpath(folder)) not in parents:
         for entry in visible(folder):
-            yield from files_under(entry, parents | {here}) if entry.is_dir() else [entry]
+            if not entry.is_dir():
+                yield entry
+            elif not is_output(entry):
+                yield from files_under(entry, parents | {here})
 
 
 def photos_among(files: list[epath.Path]) -> list[epath.Path]:

@@ -9,7 +9,7 @@ import grain
 import numpy as np
 
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.transforms import CentreCrop, augment
+from pdisco_jax.data.transforms import CentreCrop, augment, centre_square
 
 Batch = dict[str, Any]
 
@@ -60,8 +60,7 @@ def _plain(example: Example, size: int) -> Batch:
     """The test view's pixels or, where they are cached, its tokens."""
     if example.features:
         return {"tokens": example.features()["tokens"]}
-    image = example.image.decode(size)
-    return {"image": CentreCrop(*image.size, size).image(image)}
+    return {"image": centre_square(example.image.decode(size), size)}
 
 
 def _test_view(example: Example, size: int) -> Batch:

@@ -15,16 +15,16 @@ from pdisco_jax.files import as_path
 @dataclasses.dataclass(frozen=True)
 class Layout:
     name: str
-    marker: str  # a pattern that only this layout's top folder matches
+    markers: tuple[str, ...]  # patterns that only this layout's top folder matches, all of them
     read: Callable[[epath.Path], Dataset]
 
 
 LAYOUTS = (
-    Layout("CUB or NABirds", "images.txt", birds.read),
-    Layout("Flowers-102", "jpg/image_?????.jpg", flowers.read),
-    Layout("PartImageNet OOD", "train.json", part_imagenet.read_ood),
-    Layout("PartImageNet Seg", "annotations/*/*.json", part_imagenet.read_seg),
-    Layout("TFDS", "dataset_info.json", tfds.read),
+    Layout("CUB or NABirds", ("images.txt", "images"), birds.read),
+    Layout("Flowers-102", ("jpg/image_?????.jpg",), flowers.read),
+    Layout("PartImageNet OOD", ("train.json", "train/n????????"), part_imagenet.read_ood),
+    Layout("PartImageNet Seg", ("annotations/*/*.json", "images"), part_imagenet.read_seg),
+    Layout("TFDS", ("dataset_info.json", "features.json"), tfds.read),
 )
 NEED_NO_FOLDER = ("creatures", "cub", "flowers")
 
@@ -39,19 +39,15 @@ def open_dataset(source: str) -> Dataset:
 def open_configured(data: ConfigDict) -> Dataset:
     """The data set of a config, with its splits as the config wants them."""
     dataset = open_dataset(data.dir) if data.dir else _open_by_name(data.name)
-    return divide(dataset, data.train_on_validation, data.validation_fraction)
-
-
-def divide(dataset: Dataset, train_on_validation: bool, validation_fraction: float) -> Dataset:
-    if train_on_validation:
+    if data.train_on_validation:
         dataset = dataset.with_validation_in_training()
-    needs_one = validation_fraction and not dataset.validation
-    return dataset.with_held_out(validation_fraction) if needs_one else dataset
+    needs_split = data.validation_fraction and not dataset.validation
+    return dataset.with_held_out(data.validation_fraction) if needs_split else dataset
 
 
 def _open_by_name(name: str) -> Dataset:
     if name not in NEED_NO_FOLDER:
-        raise UserError(f"The {name or 'config'} data cannot be downloaded. Give its folder with --data DIR.")
+        raise UserError("This config's images cannot be downloaded. Give their folder with --data DIR.")
     return creatures.draw_dataset() if name == "creatures" else _read_folder(as_path(downloads.fetch(name)))
 
 
@@ -62,7 +58,7 @@ def _read_folder(folder: epath.Path) -> Dataset:
     if not found and (dataset := folders.read(folder)):
         return dataset
     if not found:
-        known = "; ".join(f"{layout.name} has {layout.marker}" for layout in LAYOUTS)
+        known = "; ".join(f"{layout.name} has {layout.markers[0]}" for layout in LAYOUTS)
         raise UserError(f"{folder} holds no folders of photos, and no data set in a known layout ({known}).")
     if len(found) > 1:
         choices = ", ".join(str(root) for root, _ in found)
@@ -72,4 +68,4 @@ def _read_folder(folder: epath.Path) -> Dataset:
 
 
 def _recognise(folder: epath.Path) -> list[tuple[epath.Path, Layout]]:
-    return [(folder, layout) for layout in LAYOUTS if any(folder.glob(layout.marker))][:1]
+    return [(folder, layout) for layout in LAYOUTS if all(any(folder.glob(x)) for x in layout.markers)][:1]

@@ -80,3 +80,7 @@ class CentreCrop:
             for start, stored, resized in zip(self.corner, mask.shape[::-1], self.resized, strict=True)
         )
         return mask[rows][:, columns]
+
+
+def centre_square(image: Image.Image, size: int) -> np.ndarray:
+    return CentreCrop(*image.size, size).image(image)

@@ -110,6 +110,10 @@ class Network:
     def with_enlargement(self, enlargement: int) -> "Network":
         return dataclasses.replace(self, head=self.head.clone(enlargement=enlargement))
 
+    def with_attention(self, attention: str) -> "Network":
+        compute = dataclasses.replace(self.backbone.compute, attention=attention)
+        return dataclasses.replace(self, backbone=self.backbone.clone(compute=compute))
+
     def cast_for_products(self, params: Params) -> Params:
         """Rounds fixed backbone matrices once, which the products would otherwise do on every call."""
         dtype = jnp.dtype(self.backbone.compute.precision)

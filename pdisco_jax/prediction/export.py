@@ -16,6 +16,8 @@ _MAX_BYTES = 2 * 10**9  # a FlatBuffer holds 2 GiB
 
 def export(model: Model, destination: epath.Path, precision: str = "float32") -> None:
     """Also writes the class names and the image size to `destination` plus `.json`."""
+    if destination.is_dir():
+        raise UserError(f"{destination} is a folder. Name a file in it.")
     notes = destination.with_name(f"{destination.name}.json")
     refuse_existing(destination, notes)
     network, side = model.network(Compute(precision)), model.backbone.image_size

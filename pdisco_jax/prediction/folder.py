@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from pdisco_jax.data.photos import files_under, photos_among
 from pdisco_jax.errors import UserError
-from pdisco_jax.files import as_path
+from pdisco_jax.files import as_path, is_output, mark_as_output, refuse_existing
 from pdisco_jax.prediction.predictor import Predictor, Seen
 from pdisco_jax.report import overlays
 from pdisco_jax.training.inference import ahead
@@ -24,20 +24,15 @@ log = logging.getLogger(__name__)
 
 TABLE_FILE = "predictions.csv"
 _PART_COLUMNS = ("presence", "x", "y", "area", "logit", "share")
-_MAX_OVERLAY = 1280  # pixels on the longer side
 
 
-def find_photos(sources: Sequence[str], out: epath.Path) -> dict[epath.Path, str]:
+def find_photos(sources: Sequence[str]) -> dict[epath.Path, str]:
     """Each photo once, with a name for its outputs: its path below the folder that all of them share."""
-    paths, earlier = [], [out.resolve() / kind for kind in ("overlays", "masks")]
+    paths = []
     for source in map(as_path, sources):
         if not source.exists():
             raise UserError(f"There is no file or folder {source}.")
-        if source.is_dir():
-            files = (x for x in files_under(source) if not any(map(x.resolve().is_relative_to, earlier)))
-            paths += photos_among([file for file in files if file.name != TABLE_FILE])
-        else:
-            paths.append(source)
+        paths += photos_among(list(files_under(source))) if source.is_dir() else [source]
     if not paths:
         raise UserError(f"There are no photos in {', '.join(sources)}.")
     places = {os.path.abspath(path): path for path in paths}
@@ -49,11 +44,15 @@ def predict_files(
     model: Predictor, photos: dict[epath.Path, str], out: epath.Path, pictures: bool = True
 ) -> list[epath.Path]:
     """Returns the photos that could not be read, after finishing the others."""
+    folders = [out / kind for kind in ("overlays", "masks") if pictures]
+    refuse_existing(*(folder for folder in folders if not is_output(folder)))
     out.mkdir(parents=True, exist_ok=True)
+    for folder in folders:
+        mark_as_output(folder)
     unread = []
 
-    def row(path: epath.Path, seen: Seen | Exception) -> list[Any] | None:
-        if isinstance(seen, Exception):
+    def row(path: epath.Path, seen: Seen | UserError) -> list[Any] | None:
+        if isinstance(seen, UserError):
             log.error("%s", seen)
             unread.append(path)
             return None
@@ -91,11 +90,9 @@ def _describe(seen: Seen, class_names: Sequence[str], out: epath.Path, name: str
     if name is None:
         return [*cells, "", ""]
 
-    image = seen.windows.image
-    shown = image.resize(overlays.fitted(image.size, _MAX_OVERLAY), Image.Resampling.BILINEAR)
     # The photo's own extension stays in the name, so that a.jpg and a.png do not collide.
     files = {
-        f"overlays/{name}.jpg": overlays.encoded(overlays.overlay(shown, mask), "JPEG"),
+        f"overlays/{name}.jpg": overlays.encoded(overlays.overlay(seen.windows.image, mask), "JPEG"),
         f"masks/{name}.png": overlays.encoded(mask.resize(size, Image.Resampling.NEAREST), "PNG"),
     }
     for relative, content in files.items():

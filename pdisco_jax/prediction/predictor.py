@@ -23,6 +23,8 @@ from pdisco_jax.report import overlays
 from pdisco_jax.training.inference import ahead, default_batch_size
 from pdisco_jax.weights.model import Model
 
+_THREADS = min(os.cpu_count() or 1, 16)  # each may hold a whole decoded photo
+
 
 class Seen(NamedTuple):
     """One photo after the model."""
@@ -50,14 +52,17 @@ class Predictor:
         self._batch_size = default_batch_size(spec, self._mesh)
         if self._network.backbone.compute.in_pieces:
             self._batch_size = self._mesh.size * self._network.piece_size
-        self._forward = jax.jit(devices.per_device(self.apply, self._mesh, (REPLICATED, BY_IMAGE), BY_IMAGE))
+        forward = functools.partial(self._network.on_pixels, normalisation=self._normalisation)
+        self._forward = jax.jit(devices.per_device(forward, self._mesh, (REPLICATED, BY_IMAGE), BY_IMAGE))
 
     def __repr__(self) -> str:
         return f"Predictor({self.num_parts} parts, {len(self.class_names)} classes, {self.image_size} pixels)"
 
     def apply(self, params: Params, pixels: Real[Array, "*batch size size 3"]) -> Outputs:
         """The pure function, for `jit`, `vmap` and `grad`, of pixels from 0 to 255."""
-        return self._network.on_pixels(params, pixels, self._normalisation)
+        # Outside `shard_map`, a fused kernel cannot be laid over the several devices that `params` are on.
+        network = self._network if self._mesh.size == 1 else self._network.with_attention("xla")
+        return network.on_pixels(params, pixels, self._normalisation)
 
     def preprocess(self, images: Source | Iterable[Source]) -> UInt8[np.ndarray, "images size size 3"]:
         """Evaluation's crop of each image."""
@@ -70,7 +75,7 @@ class Predictor:
         part_logits = [np.empty((0, self.num_parts, len(self.class_names)), np.float32)]
         found, tiles = [], list[Image.Image]()
         for seen in self.stream(_each(images), whole=masks):
-            if isinstance(seen, Exception):
+            if isinstance(seen, UserError):
                 raise seen
             maps.append(seen.maps[:1].copy())
             part_logits.append(seen.part_logits[None])
@@ -81,15 +86,15 @@ class Predictor:
         arrays = np.concatenate(maps), np.concatenate(part_logits)
         return Prediction(self.class_names, *arrays, found if masks else None, tiles)
 
-    def stream(self, images: Iterable[Source], whole: bool) -> Iterator[Seen | Exception]:
+    def stream(self, images: Iterable[Source], whole: bool) -> Iterator[Seen | UserError]:
         """Each image in order, or why it could not be read. It holds only a few at a time."""
         read = functools.partial(_windows_or_error, side=self.image_size, whole=whole)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            reading = ahead((pool.submit(read, image) for image in images), max(self._batch_size, 4))
+        with ThreadPoolExecutor(_THREADS) as pool:
+            reading = ahead((pool.submit(read, image) for image in images), 2 * _THREADS)
             photos, again = itertools.tee(future.result() for future in reading)
             outputs = self._run(x for photo in again if isinstance(photo, Windows) for x in photo.squares)
             for photo in photos:
-                if isinstance(photo, Exception):
+                if isinstance(photo, UserError):
                     yield photo
                 else:
                     maps, part_logits = zip(*itertools.islice(outputs, len(photo.squares)), strict=True)
@@ -107,17 +112,16 @@ class Predictor:
             yield from zip(*jax.device_get((outputs.maps, outputs.part_logits)), strict=True)
 
 
-def _windows_or_error(image: Source, side: int, whole: bool) -> Windows | Exception:
+def _windows_or_error(image: Source, side: int, whole: bool) -> Windows | UserError:
     try:
         return Windows.of(image, side, whole)
-    except (UserError, OSError) as error:
+    except UserError as error:
         return error
 
 
 def _each(images: Source | Iterable[Source]) -> Iterable[Source]:
     """One image stands for a list of one."""
     shape = getattr(images, "shape", ())
-    is_one_array = len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4)
-    if is_one_array:
+    if len(shape) in (2, 3):
         return [np.asarray(images)]
     return [images] if isinstance(images, str | os.PathLike | Image.Image) else images

@@ -13,16 +13,18 @@ from pdisco_jax.data.photos import Photo, as_shown, shown_size
 from pdisco_jax.data.transforms import CentreCrop
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path
+from pdisco_jax.report.overlays import fitted
 
 Source = str | os.PathLike | Image.Image | np.ndarray
 
+_MAX_SHOWN = 1280  # pixels on the longer side
 _MAX_STRIDE = 0.6  # of a window
 _NEGLIGIBLE = 0.02  # of a window: a margin that the nearest cell covers
 
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    image: Image.Image  # as a viewer shows it, though perhaps smaller
+    image: Image.Image  # as a viewer shows it, and small enough for many to wait in a queue
     size: tuple[int, int]  # the width and height of the original
     squares: list[UInt8[np.ndarray, "side side 3"]]  # evaluation's crop comes first
     starts: list[float]  # of each along the longer side, in windows
@@ -39,15 +41,16 @@ class Windows:
             starts += [
                 round(centre + (end - centre) * (n + 1) / steps) for end in (0, slack) for n in range(steps)
             ]
-        pixels, is_wide = np.asarray(crop.resize(image)), image.width >= image.height
+        pixels, is_wide = np.asarray(crop.resize(image)), size[0] >= size[1]
         squares = [pixels[:, at : at + side] if is_wide else pixels[at : at + side] for at in starts]
-        return cls(image, size, squares, [start / side for start in starts], 1 + slack / side)
+        shown = image.resize(fitted(image.size, _MAX_SHOWN), Image.Resampling.BILINEAR, reducing_gap=2)
+        return cls(shown, size, squares, [start / side for start in starts], 1 + slack / side)
 
     def join(
         self, maps: Float[np.ndarray, "windows grid grid channels"]
     ) -> Float[np.ndarray, "rows columns channels"]:
         """Blends the windows' maps, trusting each less towards its ends."""
-        grid, is_wide = maps.shape[1], self.image.width >= self.image.height
+        grid, is_wide = maps.shape[1], self.size[0] >= self.size[1]
         cells = round(grid * self.length)
         centres = (np.arange(cells) + 0.5) * self.length / cells
         joined, trusted = np.zeros((cells, *maps.shape[2:]), np.float32), np.zeros((cells, 1, 1), np.float32)
@@ -65,7 +68,10 @@ class Windows:
 
 def _open(source: Source, side: int) -> tuple[Image.Image, tuple[int, int]]:
     if isinstance(source, str | os.PathLike):
-        content = as_path(source).read_bytes()
+        try:
+            content = as_path(source).read_bytes()
+        except OSError as error:
+            raise UserError(f"Cannot read {source} ({error.strerror}).") from error
         photo = Photo(os.fspath(source), lambda: content)
         return photo.decode(at_least=side), photo.size()
     if not isinstance(source, Image.Image):

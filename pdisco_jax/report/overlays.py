@@ -9,7 +9,7 @@ from PIL import Image
 
 from pdisco_jax import resampling
 from pdisco_jax.data.images import ImageFile
-from pdisco_jax.data.transforms import CentreCrop
+from pdisco_jax.data.transforms import centre_square
 from pdisco_jax.report.colours import part_colours
 
 TILE = 224
@@ -66,7 +66,7 @@ def tile_of(file: ImageFile) -> Image.Image:
 
 
 def as_tile(image: Image.Image) -> Image.Image:
-    return Image.fromarray(CentreCrop(*image.size, TILE).image(image))
+    return Image.fromarray(centre_square(image, TILE))
 
 
 def contact_sheet(images: Sequence[Image.Image], maps: np.ndarray) -> Image.Image:

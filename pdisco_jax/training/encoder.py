@@ -53,7 +53,10 @@ class Encoder:
 
     def key(self, examples: Sequence[Example]) -> str:
         """Differs whenever the records would: with the weights, the images' bytes or the preprocessing."""
-        return hashlib.sha256(repr((self._identity, digest_of_images(examples))).encode()).hexdigest()
+        decoder = type(examples[0].image).__name__
+        return hashlib.sha256(
+            repr((self._identity, decoder, digest_of_images(examples))).encode()
+        ).hexdigest()
 
     def encode(self, examples: Sequence[Example]) -> Iterator[np.void]:
         bare = [dataclasses.replace(example, foreground=None, part_labels=None) for example in examples]

@@ -1,5 +1,6 @@
 """Keeps features between epochs and between runs: in memory, else on disk, else not at all."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -20,7 +21,7 @@ from pdisco_jax.training.encoder import Encoder
 log = logging.getLogger(__name__)
 
 _LEFT_FREE = 2 * 10**9  # bytes of disk, for checkpoints and everything else
-_ABANDONED_AFTER = 3600  # seconds without a write
+_KEPT_UNUSED = 14 * 24 * 3600  # seconds
 
 
 class FeatureCache:
@@ -28,9 +29,10 @@ class FeatureCache:
         self._encoder, self._memory_left = encoder, memory_bytes
         self._folder = cache_dir() / "features"
         self._folder.mkdir(parents=True, exist_ok=True)
-        for draft in self._folder.glob(".*.partial"):
-            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:
-                draft.unlink(missing_ok=True)
+        for file in self._folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another run may be tidying too
+                if time.time() - file.stat().st_mtime > _KEPT_UNUSED:
+                    file.unlink()
 
     def attach(self, dataset: Dataset) -> Dataset:
         """Gives the examples their `features`. Training, read most often, has first call on memory."""
@@ -55,6 +57,7 @@ class FeatureCache:
 
         if path.exists() and path.stat().st_size == size:
             report(f"reused from {self._folder}")
+            path.touch()
         elif fits_disk and (fits_memory or self._disk_is_quicker(examples)):
             report(f"computed once, and kept in {self._folder}")
             with atomically(epath.Path(path)) as draft, open(draft, "wb") as file:
@@ -66,7 +69,7 @@ class FeatureCache:
             self._memory_left -= size
             return np.fromiter(self._encoder.encode(examples), record, len(examples)).__getitem__
         else:
-            report(f"recomputed at each use, since the disk is too {'slow' if fits_disk else 'full'}")
+            report(f"recomputed at each use: {self._folder} is too {'slow' if fits_disk else 'full'}")
             return None
 
         if not fits_memory:  # Plain reads leave the memory to the system's cache, where a mapping would not.

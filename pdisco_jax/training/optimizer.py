@@ -17,10 +17,7 @@ def make_optimizer(method: Method, steps_per_epoch: int) -> optax.GradientTransf
     batch_factor = math.sqrt(method.config.train.batch_size / _REFERENCE_BATCH)
 
     def scale_by_group(updates: Params, _: Params | None) -> Params:
-        return {
-            name: x * method.rate(name) * batch_factor
-            for name, x in updates.items()
-        }
+        return {name: x * method.rate(name) * batch_factor for name, x in updates.items()}
 
     # Checkpoints hold the state under these names.
     return optax.named_chain(

@@ -31,6 +31,7 @@ class Model:
     params: Params = dataclasses.field(repr=False)
     class_names: tuple[str, ...] | None = None  # the authors' checkpoints have none
     normalisation: Normalisation = dataclasses.field(default_factory=Normalisation)
+    trained_on: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)  # the images' `mark`s
 
     def network(self, compute: Compute) -> Network:
         return Network(ViT(self.backbone, compute), self.head)
@@ -56,6 +57,7 @@ def save_model(model: Model, folder: epath.Path) -> None:
         "head": {name: getattr(model.head, name) for name in head_fields},
         "preprocessing": {"image_size": model.backbone.image_size, **dataclasses.asdict(model.normalisation)},
         "class_names": model.class_names,
+        "trained_on": " ".join(sorted(model.trained_on)),
     }
     with atomically(folder) as draft:
         write_tensors(draft / WEIGHTS_FILE, model.params)
@@ -74,6 +76,7 @@ def read_model(folder: epath.Path, params: Params | None = None) -> Model:
             params or read_tensors(folder / WEIGHTS_FILE),
             names and tuple(names),
             Normalisation(tuple(preprocessing["mean"]), tuple(preprocessing["std"])),
+            frozenset(description["trained_on"].split()),
         )
     except (KeyError, TypeError) as error:
         raise UserError(

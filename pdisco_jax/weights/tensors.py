@@ -26,7 +26,7 @@ def locate(source: str) -> epath.Path:
     path = as_path(source)
     if path.is_dir():
         path /= WEIGHTS_FILE
-    elif not path.exists() and _could_be_hub_id(source):
+    elif not path.parent.exists() and _could_be_hub_id(source):
         return _download(source)
     if not path.exists():
         raise UserError(f"There is no file {path}. Give a checkpoint, its folder or a Hugging Face id.")

@@ -6,8 +6,9 @@ import shutil
 import pytest
 
 from pdisco_jax import cli
+from pdisco_jax.data.sources import open_dataset
 from tests.helpers import as_flags, tiny_settings
-from tests.layouts import write_photos
+from tests.layouts import jpeg, write, write_photos
 
 HOSTILE = "<script>alert(1)<\\script><img src=x onerror=alert(1)>"
 SIZES = {"m\u00e9sange": 10, HOSTILE: 5, "=rare": 1}
@@ -45,15 +46,39 @@ def test_tiny_unequal_classes_train_and_are_scored_on_held_out_photos(compared, 
 
 
 def test_a_new_folder_is_scored_whole(compared, photos, tmp_path, pdisco):
-    shutil.copytree(photos / "m\u00e9sange", tmp_path / "me\u0301sange")
+    for n in range(10):
+        write(tmp_path / f"me\u0301sange/{n}.jpg", jpeg(100 + n))
     scores = json.loads(pdisco("evaluate", compared / "k3", "--data", tmp_path, "--json"))
     assert (scores["split"], scores["images"]) == ("test", 10)
+
+
+def test_photos_that_were_trained_on_are_never_scored(compared, photos, tmp_path, pdisco):
+    model, changed = (
+        shutil.copytree(compared / "k3/model", tmp_path / "m"),
+        shutil.copytree(photos, tmp_path / "p"),
+    )
+    write(changed / "=rare/new.jpg", jpeg(99))
+    scores = json.loads(pdisco("evaluate", model, "--data", changed, "--json"))
+    assert (scores["split"], scores["images"]) == ("validation", 4)
+
+
+def test_a_run_inside_the_photos_is_no_class_and_a_failed_start_blocks_nothing(
+    command, photos, tmp_path, pdisco
+):
+    inside = shutil.copytree(photos, tmp_path / "photos")
+    words = [*command, f"--data={inside}", f"--workdir={inside}/runs/first"]
+    write(inside / "=rare/damaged.jpg", b"")
+    assert cli.main(words) == 1
+    (inside / "=rare/damaged.jpg").unlink()
+    pdisco(*words)
+    pdisco("predict", inside / "runs/first", inside / "=rare", "--out", inside / "found")
+    assert set(open_dataset(str(inside)).class_names) == SIZES.keys()
 
 
 def test_several_k_are_compared_without_annotations(compared):
     table = json.loads((compared / "comparison.json").read_text())
     assert [row["num_parts"] for row in table] == [2, 3]
-    assert table[1]["top1"] == json.loads((compared / "k3/metrics.json").read_text())["top1"]
+    assert table[1]["validation_top1"] == json.loads((compared / "k3/metrics.json").read_text())["top1"]
     assert all(0 < row["equivariance"] < 100 and row["least_usage"] <= row["mean_usage"] for row in table)
 
 

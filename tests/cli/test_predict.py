@@ -81,6 +81,12 @@ def test_every_real_format_is_predicted(real_data, tmp_path, pdisco):
     assert len(rows_of(tmp_path)) == 15
 
 
+def test_the_users_own_masks_folder_is_left_alone(tmp_path, capsys):
+    write_photos(tmp_path, ["masks/1.jpg", "pots/1.jpg"])
+    assert cli.main(["predict", str(TINY), str(tmp_path), "--out", str(tmp_path)]) == 1
+    assert "masks exists already" in capsys.readouterr().err
+
+
 def test_a_missing_path_or_an_empty_folder_is_one_line(tmp_path, refusal):
     assert "no file or folder absent" in refusal("predict", TINY, "absent", "--out", tmp_path / "out")
     assert "no photos in" in refusal("predict", TINY, tmp_path, "--out", tmp_path / "out")

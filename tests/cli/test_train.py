@@ -147,3 +147,10 @@ def test_a_mistake_is_one_line_before_any_compiling(command, tmp_path, refusal, 
     monkeypatch.setattr(jax, "jit", None)
     assert message in refusal(*command, f"--workdir={tmp_path / 'run'}", flag)
     assert not (tmp_path / "run").exists()
+
+
+def test_running_out_of_device_memory_names_the_cure(command, refusal, monkeypatch):
+    monkeypatch.setattr(
+        "pdisco_jax.run.train_and_evaluate", lambda *_: float(jax.numpy.ones((2**25,) * 2)[0, 0])
+    )
+    assert "train.remat" in refusal(*command)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import pdisco_jax
+from pdisco_jax.backbones import compute
 from pdisco_jax.prediction.windows import Windows
 from tests.helpers import DATA, TINY, assert_close
 from tests.layouts import jpeg, write
@@ -70,10 +71,24 @@ def test_the_pure_function_under_jit_vmap_and_grad(model):
     assert float(jax.grad(logit)(0.0)) == pytest.approx(float(logit(0.25) - logit(-0.25)) / 0.5, rel=0.02)
 
 
-@pytest.mark.parametrize("images", [np.zeros((2, 9, 9, 3)), np.zeros((1, 3, 9, 9), np.uint8), [7]])
+@pytest.mark.parametrize("images", [np.zeros((2, 9, 9, 3)), np.zeros((3, 9, 9), np.uint8), [7]])
 def test_a_wrong_array_is_refused(model, images):
     with pytest.raises(pdisco_jax.UserError, match="uint8 arrays of shape"):
         model.predict(images)
+
+
+def test_other_mistakes_are_user_errors_too(model):
+    with pytest.raises(pdisco_jax.UserError, match="Cannot read absent"):
+        model.predict("absent.jpg")
+    with pytest.raises(pdisco_jax.UserError, match="Choose from auto, bfloat16"):
+        pdisco_jax.load(TINY, precision="bf16")
+
+
+def test_the_pure_function_lowers_for_a_tpu_with_several_chips(monkeypatch):
+    monkeypatch.setattr(compute, "find_fault", lambda *_: None)
+    model = pdisco_jax.load(TINY, "bfloat16", "pallas")
+    lowered = jax.jit(model.apply).trace(model.params, ORACLE["images"]).lower(lowering_platforms=("tpu",))
+    assert "num_partitions = 4" in lowered.as_text()
 
 
 @given(st.integers(56, 900), st.booleans())

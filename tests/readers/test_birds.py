@@ -9,6 +9,7 @@ from pdisco_jax.data import birds
 from pdisco_jax.data.pipeline import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.errors import UserError
+from pdisco_jax.files import as_path
 from tests.layouts import jpeg, write, write_cub
 
 
@@ -109,7 +110,7 @@ def test_the_real_cub_subset(real_data):
 
 def test_the_real_nabirds_lists(real_data, monkeypatch):
     monkeypatch.setattr(birds, "require_files", lambda *_: None)  # the lists come without their images
-    dataset = open_dataset(str(real_data / "annotations/nabirds"))
+    dataset = birds.read(as_path(real_data / "annotations/nabirds"))
     assert (len(dataset.class_names), len(dataset.train), len(dataset.test)) == (555, 23_929, 24_633)
     assert dataset.class_names[0] == "Common Eider (Adult male)"
     assert {example.label for example in dataset.test} == set(range(555))

@@ -3,8 +3,9 @@ import logging
 
 import pytest
 
+from pdisco_jax.config_files import load_config
 from pdisco_jax.data.dataset import with_small_classes_repeated
-from pdisco_jax.data.sources import divide, open_dataset
+from pdisco_jax.data.sources import open_configured, open_dataset
 from pdisco_jax.errors import UserError
 from tests.layouts import write_photos
 
@@ -21,16 +22,16 @@ def test_hidden_and_other_files_are_passed_over_and_the_others_are_named(tmp_pat
     monkeypatch.setattr(logging.getLogger("pdisco_jax"), "propagate", True)
     caplog.set_level(logging.INFO, "pdisco_jax")
     hidden = ("owl/._1.jpg", "owl/.DS_Store", "__MACOSX/owl/1.jpg", ".thumbnails/1.jpg")
-    others = ("owl/notes.txt", "owl/1.NEF", "docs/readme.txt", "loose.jpg")
+    others = ("owl/notes.txt", "owl/1.NEF", "docs/images.txt", "loose.jpg")
     dataset = read(tmp_path, "owl/1.JPG", "owl/2026/2.heic", "jay/1.png", *hidden, *others)
     assert listing(dataset.train) == [("jay/1.png", 0), ("owl/1.JPG", 1), ("owl/2026/2.heic", 1)]
-    assert "1.NEF, notes.txt, readme.txt" in caplog.text
+    assert "1.NEF, images.txt, notes.txt" in caplog.text
     assert "loose.jpg" in caplog.text
 
 
 def test_splits_share_one_label_map_however_accents_are_spelt(tmp_path):
     names = ("Train/m\u00e9sange/1.jpg", "Train/owl/1.jpg", "valid/me\u0301sange/2.jpg", "test/jay/3.jpg")
-    dataset = divide(read(tmp_path, *names), False, validation_fraction=0.5)
+    dataset = open_configured(load_config("folder", {"data.dir": write_photos(tmp_path, names)}).data)
     assert dataset.class_names == ("jay", "m\u00e9sange", "owl")
     assert [[x.label for x in split] for split in (dataset.train, dataset.validation, dataset.test)] == [
         [1, 2],
@@ -43,6 +44,14 @@ def test_the_parent_folder_works_and_a_class_may_be_called_train(tmp_path):
     assert read(tmp_path, "photos/bus/1.jpg", "photos/train/1.jpg").class_names == ("bus", "train")
 
 
+def test_other_names_for_splits_and_a_test_split_alone(tmp_path):
+    dataset = read(
+        tmp_path / "kaggle", "training_set/cat/1.jpg", "training_set/dog/1.jpg", "seg-test/dog/2.jpg"
+    )
+    assert (dataset.class_names, listing(dataset.test)) == (("cat", "dog"), [("seg-test/dog/2.jpg", 1)])
+    assert len(read(tmp_path / "alone", "test/cat/1.jpg", "test/dog/1.jpg").test) == 2
+
+
 def test_a_loop_of_links_is_read_once(tmp_path):
     write_photos(tmp_path, ["jay/1.jpg", "owl/1.jpg"])
     (tmp_path / "owl/again").symlink_to(tmp_path)
@@ -53,7 +62,8 @@ def test_a_loop_of_links_is_read_once(tmp_path):
     ("names", "message"),
     [
         (["train/Owl/1.jpg", "test/owl/1.jpg"], "the classes 'Owl', 'owl'"),
-        (["train/owl/1.jpg", "extra/owl/1.jpg"], "has extra beside its splits"),
+        (["train/owl/1.jpg", "test/owl/2.jpg", "extra/1.jpg"], "has extra beside its splits"),
+        (["train/owl/1.jpg", "extra/owl/1.jpg"], "train may be a class or a split"),
         (["1.jpg", "2.jpg"], "holds no folders of photos"),
     ],
 )

@@ -76,6 +76,7 @@ def test_the_real_ood_split_list(real_data, tmp_path, monkeypatch):
         "categories": [{"id": 39}],
     }
     write(tmp_path / "train.json", json.dumps(coco))
+    (tmp_path / "train/n04252225").mkdir(parents=True)
     monkeypatch.setattr(part_imagenet, "require_files", lambda *_: None)
     monkeypatch.setattr(part_imagenet.downloads, "fetch", lambda _: listing.parent)
     dataset = open_dataset(str(tmp_path))

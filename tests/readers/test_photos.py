@@ -1,6 +1,7 @@
 """Photos are read as a viewer shows them."""
 
 import io
+import struct
 
 import numpy as np
 import pillow_heif
@@ -58,6 +59,12 @@ def test_colour_modes(mode, kind):
 def test_deep_images_are_scaled(dtype, white, kind):
     deep = Image.fromarray((np.asarray(UPRIGHT) / 255 * white).astype(dtype))
     assert difference(saved(deep, kind).decode(), UPRIGHT) == 0
+
+
+def test_a_mistyped_exif_tag_does_not_matter():
+    entries = struct.pack("<HHHII", 2, 0x0112, 3, 1, 6) + struct.pack("<HHI4sI", 0x011A, 2, 3, b"72", 0)
+    photo = saved(UPRIGHT.transpose(STORED_AS[6]), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + entries)
+    assert difference(photo.decode(), UPRIGHT) < 2
 
 
 def test_transparency_shows_white():
