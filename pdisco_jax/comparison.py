@@ -10,9 +10,11 @@ from etils import epath
 from ml_collections import ConfigDict
 from PIL import Image
 
+from pdisco_jax import hosts
 from pdisco_jax.data.dataset import across_classes
 from pdisco_jax.data.sources import open_configured
 from pdisco_jax.data.transforms import centre_square
+from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path, write_json
 from pdisco_jax.methods.pdiscoformer import losses
 from pdisco_jax.methods.pdiscoformer.warp import draw_warp, warp_back, warp_image
@@ -32,6 +34,8 @@ _PICTURED = 8
 
 def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) -> list[dict[str, Any]]:
     """Each run goes in `workdir`/kK. The comparison is `report.html` and `comparison.json` beside them."""
+    if hosts.are_several():
+        raise UserError("Several K are compared on one host. Give one model.num_parts.")
     workdir, first = as_path(workdir), configs[0]
     dataset = open_configured(first.data)
     split = "validation" if dataset.validation else "train"  # K is a setting, so test images stay out of it

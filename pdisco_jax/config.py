@@ -72,6 +72,7 @@ def default_config() -> ConfigDict:
             "remat": False,
             "log_every": 10,  # steps
             "review_every": 1,  # epochs between a checkpoint, a picture and a validation
+            "checkpoint_minutes": 10.0,  # at most, between checkpoints
             "checkpoint_every": 0,  # steps, for checkpoints between those
         },
     }
@@ -88,6 +89,7 @@ FREE_TO_CHANGE = {
     "model.backbone",
     "train.accumulation_steps",
     "train.checkpoint_every",
+    "train.checkpoint_minutes",
     "train.log_every",
     "train.num_devices",
     "train.remat",

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pdisco_jax import files, hardware
+from pdisco_jax import files, hardware, hosts
 from pdisco_jax.errors import UserError
 
 BATCH_AXIS = "batch"
@@ -19,7 +19,9 @@ BY_IMAGE = PartitionSpec(BATCH_AXIS)
 def make_mesh(num_devices: int = 0) -> Mesh:
     """A mesh over the first `num_devices` devices, or over all of them for 0."""
     _refuse_idle_accelerator()
-    available = jax.devices()
+    available = sorted(jax.devices(), key=lambda device: device.process_index)  # as `hosts.own_share` expects
+    if hosts.are_several() and num_devices not in (0, len(available)):
+        raise UserError(f"Several hosts use all their {len(available)} devices. Leave the device count at 0.")
     if not 0 <= num_devices <= len(available):
         raise UserError(
             f"{num_devices} devices were asked for, but JAX sees {len(available)}. Use 0 for all of them."
@@ -56,4 +58,8 @@ def per_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_spec
 
 
 def place(tree: Any, mesh: Mesh, spec: PartitionSpec = REPLICATED) -> Any:
-    return jax.device_put(tree, NamedSharding(mesh, spec))
+    """With several hosts, each gives its own share of what is laid over devices."""
+    sharding = NamedSharding(mesh, spec)
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree)

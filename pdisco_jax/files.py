@@ -13,6 +13,7 @@ from etils import epath
 
 from pdisco_jax.errors import UserError
 
+_MAX_JSON_BYTES = 10**9
 _OUTPUT_MARK = ".pdisco_output"
 
 
@@ -57,9 +58,17 @@ def refuse_existing(*destinations: epath.Path) -> None:
             raise UserError(f"{path} exists already. Remove it, or give another name.")
 
 
+def read_annotations(path: epath.Path, limit: int) -> bytes:
+    if (size := path.stat().length) > limit:
+        raise UserError(
+            f"{path} has {size / 1e6:,.0f} MB, and the limit is {limit / 1e6:,.0f}. Is it the right file?"
+        )
+    return path.read_bytes()
+
+
 def read_json(path: epath.Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_annotations(path, _MAX_JSON_BYTES))
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Restore it from its source.") from error
 

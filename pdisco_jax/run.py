@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from etils import epath
 from ml_collections import ConfigDict
 from PIL import Image
 
-from pdisco_jax import devices
+from pdisco_jax import devices, hosts
 from pdisco_jax.config import check_config
 from pdisco_jax.data.dataset import Dataset, Example, across_classes, with_small_classes_repeated
 from pdisco_jax.data.sources import open_configured
@@ -31,7 +32,7 @@ from pdisco_jax.training.loop import Trainer
 from pdisco_jax.training.preparation import prepare
 from pdisco_jax.training.step import BatchPlan, random_key
 from pdisco_jax.weights import dinov2
-from pdisco_jax.weights.loading import load_backbone
+from pdisco_jax.weights.loading import Backbone, load_backbone
 from pdisco_jax.weights.model import MODEL_FOLDER, Model, save_model
 
 log = logging.getLogger(__name__)
@@ -52,11 +53,26 @@ def train_and_evaluate(
     plan = BatchPlan.of(config.train)
     dataset = dataset or open_configured(config.data)
     _check_data(dataset, config)
-    spec, params = load_backbone(config.model.backbone)
-    run_folder.claim(workdir, config, params, dataset)
+    backbone = load_backbone(config.model.backbone)
+    with (
+        run_folder.claimed(workdir, config, backbone.params, dataset),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        # Every host does the same things in the same order, and only the leader's files are kept.
+        out = workdir if hosts.is_leader() else as_path(scratch)
+        return _run(config, plan, dataset, backbone, workdir, out)
 
+
+def _run(
+    config: ConfigDict,
+    plan: BatchPlan,
+    dataset: Dataset,
+    backbone: Backbone,
+    workdir: epath.Path,
+    out: epath.Path,
+) -> dict[str, Any]:
     devices.keep_compiled_programs()
-    spec, params = dinov2.resize(spec, params, config.data.image_size)
+    spec, params = dinov2.resize(*backbone, config.data.image_size)
     method = make_method(config, spec, len(dataset.class_names))
     params |= method.network.init_head(random_key(config.seed, "head"))
     evaluator = Evaluator(method.network, Normalisation(), plan.mesh)
@@ -66,14 +82,14 @@ def train_and_evaluate(
     with Checkpoints(workdir / "checkpoints") as checkpoints:
         dataset, params = prepare(method, params, dataset, plan.mesh, resuming=checkpoints.exist())
         trainer = Trainer(method, params, _epoch(dataset, config), plan, checkpoints)
-        _train(trainer, evaluator, dataset, config, workdir)
+        _train(trainer, evaluator, dataset, config, out)
 
-    if not (workdir / MODEL_FOLDER).exists():
+    if hosts.is_leader() and not (out / MODEL_FOLDER).exists():
         params |= jax.device_get(trainer.trained)
         marks = frozenset(example.image.mark for example in dataset.train)
         model = Model(config.method, spec, method.network.head, params, dataset.class_names, trained_on=marks)
-        save_model(model, workdir / MODEL_FOLDER)
-    return _conclude(evaluator, trainer.params, dataset, workdir)
+        save_model(model, out / MODEL_FOLDER)
+    return _conclude(evaluator, trainer.params, dataset, out)
 
 
 def _check_data(dataset: Dataset, config: ConfigDict) -> None:

@@ -21,12 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--enlargement", type=options.count, help="of the part logits (default: the model's own)"
     )
     parser.add_argument("--batch-size", type=options.count, help="the scores do not depend on it")
+    options.add_host_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
 
 
 def run(args: argparse.Namespace) -> None:
+    speaks = options.join_hosts(args)
     from pdisco_jax.scoring import evaluate
 
     names = (*options.SCORING_OPTIONS, "protocol", "seed", "enlargement", "batch_size")
     scores = evaluate(args.model, args.data, **{name: getattr(args, name) for name in names})
-    print(json.dumps(scores) if args.json else options.as_table(scores))
+    if speaks:
+        print(json.dumps(scores) if args.json else options.as_table(scores))

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import argparse
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,28 @@ def count(text: str) -> int:
 def add_compute_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=CHOICES["model.precision"], default="auto")
     parser.add_argument("--attention", choices=CHOICES["model.attention"], default="auto")
+
+
+def add_host_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts", "Run the same command on each of them.")
+    group.add_argument(
+        "--distributed", action="store_true", help="find the others on a TPU pod or under Slurm"
+    )
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="elsewhere: the address of process 0")
+    group.add_argument("--num-processes", type=count)
+    group.add_argument("--process-id", type=whole_number)
+
+
+def join_hosts(args: argparse.Namespace) -> bool:
+    """Returns whether this process is the one that speaks."""
+    from pdisco_jax import hosts
+
+    place = args.coordinator, args.num_processes, args.process_id
+    if args.distributed or place != (None,) * 3:
+        hosts.join(*place)
+    if not hosts.is_leader():
+        logging.getLogger("pdisco_jax").setLevel(logging.ERROR)
+    return hosts.is_leader()
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:

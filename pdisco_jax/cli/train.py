@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workdir", metavar="DIR", help="the run's folder (default: runs/CONFIG_kK_seedSEED)"
     )
+    options.add_host_options(parser)
     parser.epilog = f"{options.OVERRIDES_HELP} Several values of that one, such as 4,8,16, are compared."
 
 
@@ -24,10 +25,12 @@ def run(args: argparse.Namespace) -> None:
     configs = [load_config(args.config, overrides | parts) for parts in each]
     workdir = args.workdir or default_workdir(args.config, *configs)
 
+    speaks = options.join_hosts(args)
     from pdisco_jax.comparison import train_and_compare
     from pdisco_jax.run import train_and_evaluate
 
     results = (
         train_and_compare(configs, workdir) if configs[1:] else [train_and_evaluate(configs[0], workdir)]
     )
-    print(options.as_table(*results))
+    if speaks:
+        print(options.as_table(*results))

@@ -1,5 +1,6 @@
 """CUB-200-2011 and NABirds, which share a layout."""
 
+import collections
 import functools
 
 import numpy as np
@@ -8,6 +9,7 @@ from etils import epath
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
 from pdisco_jax.data.tables import Table, flag, in_id_order, number
+from pdisco_jax.errors import UserError
 
 
 def read(root: epath.Path) -> Dataset:
@@ -17,6 +19,8 @@ def read(root: epath.Path) -> Dataset:
     boxes = Table(root / "bounding_boxes.txt", number, number, number, number)
     ids = sorted(files, key=in_id_order)
     paths = {image: root / "images" / files[image] for image in ids}
+    if repeated := [name for name, count in collections.Counter(files.values()).items() if count > 1]:
+        raise UserError(f"{files.path} names {repeated[0]} twice, so it may be in both splits. Keep one row.")
     require_files(list(paths.values()), files.path)
 
     # NABirds also lists its hierarchy's inner nodes, so the classes are those that have images.

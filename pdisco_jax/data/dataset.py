@@ -6,12 +6,11 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 import numpy as np
 
-from pdisco_jax.data.images import ImageFile
+from pdisco_jax.data.images import ImageFile, digests
 from pdisco_jax.errors import UserError, some_of
 
 SPLITS = ("train", "validation", "test")
@@ -63,6 +62,9 @@ class Dataset:
         for indices in _by_class(self.train):
             count = min(max(round(fraction * len(indices)), 1), len(indices) - 1)
             held.update(rng.choice(indices, count, replace=False).tolist())
+        contents = digests([example.image for example in self.train])
+        kept = {content for index, content in enumerate(contents) if index not in held}
+        held = {index for index in held if contents[index] not in kept}  # a copy would leak its answer
         return dataclasses.replace(
             self,
             train=[example for index, example in enumerate(self.train) if index not in held],
@@ -73,7 +75,8 @@ class Dataset:
         """Divides training and validation as a model met them, so that what it learnt is never scored."""
         if not trained_on:
             return self
-        digest_of_images(both := [*self.train, *self.validation])  # reads them in parallel
+        both = [*self.train, *self.validation]
+        digests([example.image for example in both])  # reads them in parallel
         if not (learnt := [example for example in both if example.image.mark in trained_on]):
             return self
         others = [
@@ -122,6 +125,4 @@ def across_classes(examples: Sequence[Example], count: int) -> list[Example]:
 
 
 def digest_of_images(examples: Sequence[Example]) -> str:
-    with ThreadPoolExecutor() as pool:
-        digests = pool.map(lambda example: example.image.digest, examples)
-        return hashlib.sha256("".join(digests).encode()).hexdigest()
+    return hashlib.sha256("".join(digests([example.image for example in examples])).encode()).hexdigest()

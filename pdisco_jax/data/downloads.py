@@ -11,6 +11,8 @@ from pdisco_jax.files import cache_dir
 
 log = logging.getLogger(__name__)
 
+_RETRIES = 2
+
 
 @dataclasses.dataclass(frozen=True)
 class Download:
@@ -68,16 +70,24 @@ def fetch(name: str) -> pathlib.Path:
 def _retrieve(download: Download, folder: pathlib.Path) -> pathlib.Path:
     import pooch
 
+    name = download.file_name
     log.info("Downloading %s to %s.", download.url, folder)
     pooch.get_logger().setLevel(logging.WARNING)
     try:
-        pooch.retrieve(download.url, download.checksum, download.file_name, folder, progressbar=True)
+        source = pooch.create(
+            folder,
+            "",
+            registry={name: download.checksum},
+            urls={name: download.url},
+            retry_if_failed=_RETRIES,
+        )
+        source.fetch(name, progressbar=True)
     except (OSError, ValueError) as error:  # the network, or the checksum
         reason = str(error).partition(". ")[0]
         raise UserError(
             f"Cannot download {download.url} ({reason}). Try again, or give a data folder."
         ) from error
-    return folder / download.file_name
+    return folder / name
 
 
 def _unpack(archive: pathlib.Path, main_folder: str) -> None:

@@ -8,6 +8,7 @@ import unicodedata
 from etils import epath
 
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
+from pdisco_jax.data.images import digests
 from pdisco_jax.data.photos import Photo, files_under, photos_among, visible
 from pdisco_jax.errors import UserError, some_of
 
@@ -57,7 +58,18 @@ def read(root: epath.Path) -> Dataset | None:
         [Example(path, labels[name], Photo.at(file)) for path, name, file in sorted(found[split])]
         for split in SPLITS
     )
+    if has_splits:
+        _refuse_leaks(train, [*validation, *test])
     return Dataset(LAYOUT, names, train, validation, test)
+
+
+def _refuse_leaks(train: list[Example], held_out: list[Example]) -> None:
+    trained = dict(zip(digests([example.image for example in train]), train, strict=True))
+    for content, example in zip(digests([example.image for example in held_out]), held_out, strict=True):
+        if content in trained:
+            raise UserError(
+                f"{example.image.origin} is a copy of {trained[content].name}. Keep it in one split."
+            )
 
 
 def _split_of(name: str) -> str | None:

@@ -6,11 +6,15 @@ import functools
 import hashlib
 import io
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
+import jax
+import numpy as np
 from etils import epath
 from PIL import Image
 
+from pdisco_jax import hosts
 from pdisco_jax.errors import UserError
 
 
@@ -54,6 +58,20 @@ class ImageFile:
         except Exception as error:  # Each of Pillow's decoders reports damage through its own types.
             reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
             raise UserError(f"Cannot read {self.origin} ({reason}). Restore it, or remove it.") from error
+
+
+def digests(files: Sequence[ImageFile]) -> list[str]:
+    """Each file's `digest`, which it then remembers. Threads, and hosts, share the reading."""
+    if unread := [file for file in files if "digest" not in vars(file)]:
+        indices = np.arange(len(unread) + -len(unread) % jax.process_count())
+        with ThreadPoolExecutor() as pool:
+            own = b"".join(
+                pool.map(lambda n: unread[n % len(unread)].digest.encode(), hosts.own_share(indices))
+            )
+        every = hosts.gather(np.frombuffer(own, np.uint8)).reshape(len(indices), -1)
+        for file, digest in zip(unread, every, strict=False):
+            vars(file)["digest"] = digest.tobytes().decode()
+    return [file.digest for file in files]
 
 
 def require_files(paths: Sequence[epath.Path], listed_in: epath.Path) -> None:

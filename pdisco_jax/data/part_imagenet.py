@@ -18,6 +18,7 @@ from pdisco_jax.files import as_path, read_json
 
 # WordNet ids by their ImageNet description, which is how the authors' checkpoints number the classes.
 _CLASS_ORDER = pathlib.Path(__file__).with_name("imagenet_class_order.txt")
+_MAX_MASK_PIXELS = 10**8
 
 Json = dict[str, Any]
 
@@ -72,6 +73,10 @@ def _read_coco(listing: epath.Path, locate: Callable[[str], epath.Path]) -> list
 
     def photo(image: Json) -> _Photo:
         name, drawn = image["file_name"].rpartition("/")[2], annotations[image["id"]]
+        if not 0 < image["height"] * image["width"] <= _MAX_MASK_PIXELS:
+            raise UserError(
+                f"{listing} gives {name} no pixels, or over {_MAX_MASK_PIXELS:,}. Check its size."
+            )
         draw = functools.partial(_draw_labels, drawn, image["height"], image["width"], categories)
         return _Photo(locate(name), _wordnet_id(name), categories, draw if drawn else None)
 

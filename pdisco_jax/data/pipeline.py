@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
+from pdisco_jax import hosts
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.transforms import CentreCrop, augment, centre_square
 
@@ -21,10 +22,14 @@ def training_batches(
     batch_size: int,
     seed: int,
     steps: range,
+    passes: int = 1,
     augmented: bool = True,
     threads: int = 0,
 ) -> Iterator[Batch]:
-    """A batch depends on the seed and its step alone, so a run resumes from a step number."""
+    """A batch depends on the seed and its step alone, so a run resumes from a step number.
+
+    A host reads its own share of each of the batch's `passes`.
+    """
 
     def view(example: Example, rng: np.random.Generator) -> Batch:
         seen = (
@@ -39,8 +44,7 @@ def training_batches(
         epoch, index = divmod(position, used_per_epoch)  # passes over each epoch's partial batch
         return stream[epoch * len(examples) + index]
 
-    positions = grain.MapDataset.range(steps.start * batch_size, steps.stop * batch_size)
-    return _prefetch(positions.map(read), batch_size, threads)
+    return _prefetch(read, steps, np.arange(batch_size).reshape(passes, -1), threads)
 
 
 def evaluation_batches(
@@ -52,8 +56,7 @@ def evaluation_batches(
         view = _test_view(examples[min(index, len(examples) - 1)], size)
         return view | {"index": np.int32(index), "valid": np.bool_(index < len(examples))}
 
-    padded = len(examples) + -len(examples) % batch_size
-    return _prefetch(grain.MapDataset.range(padded).map(read), batch_size, threads)
+    return _prefetch(read, range(-(-len(examples) // batch_size)), np.arange(batch_size), threads)
 
 
 def _plain(example: Example, size: int) -> Batch:
@@ -79,7 +82,15 @@ def _test_view(example: Example, size: int) -> Batch:
     return view
 
 
-def _prefetch(views: grain.MapDataset, batch_size: int, threads: int) -> Iterator[Batch]:
+def _prefetch(
+    read: Callable[[int], Any], numbers: range, places: np.ndarray, threads: int
+) -> Iterator[Batch]:
+    """This host's share of the batches with these `numbers`. `read` takes a position in the whole stream."""
+    own = hosts.own_share(places).ravel().tolist()
+    batch_size = len(own)
+    views = grain.MapDataset.range(numbers.start * batch_size, numbers.stop * batch_size).map(
+        lambda index: read(index // batch_size * places.size + own[index % batch_size])
+    )
     threads = threads or min(os.cpu_count() or 1, 32)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(2 * batch_size, threads))
     with contextlib.closing(views.to_iter_dataset(options).batch(batch_size).__iter__()) as batches:

@@ -7,6 +7,9 @@ from typing import Any
 from etils import epath
 
 from pdisco_jax.errors import UserError
+from pdisco_jax.files import read_annotations
+
+_MAX_BYTES = 2 * 10**8
 
 Column = Callable[[str], Any]
 
@@ -51,7 +54,7 @@ def in_id_order(identifier: str) -> tuple[int, str]:
 
 def _read_text(path: epath.Path) -> str:
     try:
-        return path.read_bytes().decode("utf-8-sig")
+        return read_annotations(path, _MAX_BYTES).decode("utf-8-sig")
     except FileNotFoundError:
         raise UserError(f"{path} is missing. Unpack the data again.") from None
     except UnicodeDecodeError:

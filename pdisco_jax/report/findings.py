@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 from PIL import Image
 
@@ -55,7 +54,7 @@ class Findings:
         self.area = self.presence = np.zeros(1)  # by channel: the mean share of cells, and of images
 
     def __call__(self, outputs: Outputs) -> None:
-        batch = jax.device_get((outputs.maps, outputs.logits, outputs.contributions))
+        batch = map(np.asarray, (outputs.maps, outputs.logits, outputs.contributions))
         for maps, logits, contributions, example in zip(*batch, self._upcoming, strict=False):
             areas = np.bincount(maps.argmax(-1).ravel(), minlength=maps.shape[-1]) / maps[..., 0].size
             self.area, self.presence = (

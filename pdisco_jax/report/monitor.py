@@ -12,6 +12,7 @@ from PIL import Image
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
+from pdisco_jax import hosts
 from pdisco_jax.files import atomically
 from pdisco_jax.report.curves import HISTORY_FILE, read_history
 
@@ -29,7 +30,13 @@ class Monitor:
         with atomically(self._history) as draft:
             draft.write_text("".join(json.dumps(row) + "\n" for row in kept))
         self._events = SummaryWriter(str(workdir), purge_step=steps.start + 1)
-        self._bar = tqdm(desc="Training", initial=steps.start, total=steps.stop, unit="step", disable=None)
+        self._bar = tqdm(
+            desc="Training",
+            initial=steps.start,
+            total=steps.stop,
+            unit="step",
+            disable=None if hosts.is_leader() else True,
+        )
         self._clock: tuple[int, float] | None = None
         self._last_line = time.monotonic()
         self._latest: dict[str, float] = {}

@@ -1,5 +1,7 @@
 """The latest training state, kept with orbax."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Self
 
 import jax
@@ -21,13 +23,26 @@ class Checkpoints:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._manager.close()  # waits for a save in flight
+        with self._saving():
+            self._manager.close()  # waits for a save in flight
 
     def exist(self) -> bool:
         return self._manager.latest_step() is not None
 
     def save(self, step: int, state: TrainState) -> None:
-        self._manager.save(step, args=ocp.args.StandardSave(state))
+        """Copies the state, and writes it in the background."""
+        with self._saving():
+            self._manager.save(step, args=ocp.args.StandardSave(state))
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # orbax passes on whatever its storage raises.
+            raise UserError(
+                f"Cannot write a checkpoint in {self._manager.directory}: is the disk full? The last one is "
+                f"whole, so make room and run again. ({str(error)[:160]})"
+            ) from error
 
     def restore(self, fresh: TrainState) -> TrainState:
         """The latest state, on the devices that `fresh` is on, or `fresh` itself if there is none."""

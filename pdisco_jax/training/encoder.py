@@ -11,7 +11,7 @@ import PIL
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from pdisco_jax import devices
+from pdisco_jax import devices, hosts
 from pdisco_jax.data.dataset import Example, digest_of_images
 from pdisco_jax.data.pipeline import evaluation_batches
 from pdisco_jax.data.transforms import Normalisation
@@ -64,7 +64,8 @@ class Encoder:
             (batch["valid"], self._encode(self._params, devices.place(batch["image"], self._mesh, BY_IMAGE)))
             for batch in evaluation_batches(bare, size=self._spec.image_size, batch_size=self._batch_size)
         )
-        for valid, features in with_progress(ahead(results), "Encoding", len(examples), self._batch_size):
+        for result in with_progress(ahead(results), "Encoding", len(examples), self._batch_size):
+            valid, features = hosts.gather(result)  # training shuffles, so every host needs them all
             records = np.empty(len(valid), self.record)
             for name, values in features.items():
                 records[name] = values

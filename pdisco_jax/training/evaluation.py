@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
-from pdisco_jax import devices
+from pdisco_jax import devices, hosts
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.data.pipeline import Batch, evaluation_batches
 from pdisco_jax.data.transforms import UNNORMALISED, Normalisation
@@ -26,10 +26,6 @@ from pdisco_jax.training.inference import ahead, default_batch_size, with_progre
 from pdisco_jax.training.step import random_key
 
 Watch = Callable[[Outputs], None]
-
-
-def _ignore(_: Outputs) -> None:
-    pass
 
 
 class Evaluator:
@@ -53,7 +49,7 @@ class Evaluator:
         )
 
     def evaluate(
-        self, params: Params, dataset: Dataset, split: str, watch: Watch = _ignore
+        self, params: Params, dataset: Dataset, split: str, watch: Watch | None = None
     ) -> dict[str, Any]:
         """`watch` is shown each batch's outputs, in order."""
         states = self._gather(params, dataset, split, watch=watch)
@@ -73,7 +69,9 @@ class Evaluator:
 
     def maps(self, params: Params, examples: Sequence[Example]) -> np.ndarray:
         """The maps of a few examples' test views."""
-        batches = [outputs.maps for _, outputs in self._run(params, examples, "test", classifies=False)]
+        batches = [
+            hosts.gather(outputs.maps) for _, outputs in self._run(params, examples, "test", classifies=False)
+        ]
         return np.concatenate(batches)[: len(examples)]
 
     @functools.cached_property
@@ -112,7 +110,12 @@ class Evaluator:
             yield batch, self.forward(params, inputs, np.int32(SPLITS.index(split)), classifies)
 
     def _gather(
-        self, params: Params, dataset: Dataset, split: str, classifies: bool = True, watch: Watch = _ignore
+        self,
+        params: Params,
+        dataset: Dataset,
+        split: str,
+        classifies: bool = True,
+        watch: Watch | None = None,
     ) -> dict[str, Any]:
         examples = dataset.split(split)
         results = (
@@ -122,7 +125,8 @@ class Evaluator:
 
         def watched() -> Iterator[dict[str, State]]:
             for outputs, states in ahead(results):
-                watch(outputs)
+                if watch:
+                    watch(hosts.gather(outputs))
                 yield states
 
         return total(with_progress(watched(), f"Scoring {split}", len(examples), self._batch_size))

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from etils import epath
 
+from pdisco_jax import hosts
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.files import atomically, cache_dir
 from pdisco_jax.training.encoder import Encoder
@@ -50,12 +51,13 @@ class FeatureCache:
     def _store(self, examples: Sequence[Example], split: str) -> Callable[[int], np.void] | None:
         record, path = self._encoder.record, self._folder / self._encoder.key(examples)
         size = len(examples) * record.itemsize
-        fits_memory, fits_disk = size <= self._memory_left, size + _LEFT_FREE <= _free_bytes(self._folder)
+        fits_memory = hosts.everywhere(size <= self._memory_left)
+        fits_disk = hosts.everywhere(size + _LEFT_FREE <= _free_bytes(self._folder))
 
         def report(where: str) -> None:
             log.info("Features of the %s images (%.2f GB): %s.", split, size / 1e9, where)
 
-        if path.exists() and path.stat().st_size == size:
+        if hosts.everywhere(path.exists() and path.stat().st_size == size):
             report(f"reused from {self._folder}")
             path.touch()
         elif fits_disk and (fits_memory or self._disk_is_quicker(examples)):
@@ -79,7 +81,7 @@ class FeatureCache:
 
     def _disk_is_quicker(self, examples: Sequence[Example]) -> bool:
         seconds_to_read = self._encoder.record.itemsize / _bytes_per_second(self._folder)
-        return seconds_to_read < self._encoder.seconds_per_image(examples)
+        return hosts.everywhere(seconds_to_read < self._encoder.seconds_per_image(examples))
 
 
 def _free_bytes(folder: pathlib.Path) -> int:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from pdisco_jax import hosts
 from pdisco_jax.backbones.vit import ViTSpec
 
 Result = TypeVar("Result")
@@ -29,4 +30,11 @@ def ahead(results: Iterable[Result], depth: int = 2) -> Iterator[Result]:
 
 
 def with_progress(batches: Iterable[Result], title: str, images: int, batch_size: int) -> Iterable[Result]:
-    return tqdm(batches, title, -(-images // batch_size), unit="batch", leave=False, disable=None)
+    return tqdm(
+        batches,
+        title,
+        -(-images // batch_size),
+        unit="batch",
+        leave=False,
+        disable=None if hosts.is_leader() else True,
+    )

@@ -1,24 +1,27 @@
 """The one training loop."""
 
 import collections
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from pdisco_jax import devices
+from pdisco_jax import devices, hosts
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.pipeline import training_batches
 from pdisco_jax.errors import UserError
 from pdisco_jax.methods.base import Method, Params
 from pdisco_jax.metrics.state import total
 from pdisco_jax.training.checkpoints import Checkpoints
+from pdisco_jax.training.interruptions import StopRequest
 from pdisco_jax.training.optimizer import make_optimizer
 from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
 
 # The host hears of a step only after queueing this many more, so the devices never wait for it.
 _STEPS_AHEAD = 3
+_STEPS_BETWEEN_ASKING = 10
 
 
 class Progress(NamedTuple):
@@ -68,23 +71,38 @@ class Trainer:
             batch_size=config.train.batch_size,
             seed=config.seed,
             steps=range(self.first_step, self.total_steps),
+            passes=self._plan.passes,
             augmented=config.data.augment,
             threads=config.data.threads,
         )
         queued: collections.deque[tuple[int, dict]] = collections.deque()
         unlogged: list[dict] = []
-        for step, batch in enumerate(batches, start=self.first_step + 1):
-            self._state, metrics = self._step(self._state, self._frozen, self._plan.place(batch))
-            queued.append((step, metrics))
-            while len(queued) > (0 if self._saves_at(step) else _STEPS_AHEAD):
-                done, metrics = queued.popleft()
-                unlogged.append(jax.block_until_ready(metrics))
-                logged = {}
-                if done % config.train.log_every == 0 or self._saves_at(done):
-                    logged, unlogged = _finite_means(unlogged, done), []
-                yield Progress(done, logged, self._reviews_at(done))
-            if self._saves_at(step):
-                self._checkpoints.save(step, self._state)
+        saved_at = time.monotonic()
+        with StopRequest() as request:
+            for step, batch in enumerate(batches, start=self.first_step + 1):
+                self._state, metrics = self._step(self._state, self._frozen, self._plan.place(batch))
+                queued.append((step, metrics))
+                is_due = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
+                stops, is_due = self._agree(step, request.signal is not None, is_due)
+                saves = stops or is_due or self._saves_at(step)
+                while len(queued) > (0 if saves else _STEPS_AHEAD):
+                    done, metrics = queued.popleft()
+                    unlogged.append(jax.block_until_ready(metrics))
+                    logged = {}
+                    if done % config.train.log_every == 0 or (saves and done == step):
+                        logged, unlogged = _finite_means(unlogged, done), []
+                    yield Progress(done, logged, self._reviews_at(done))
+                if saves:
+                    self._checkpoints.save(step, self._state)
+                    saved_at = time.monotonic()
+                if stops:
+                    request.stop(step)
+
+    def _agree(self, step: int, *wishes: bool) -> tuple[bool, ...]:
+        """What any host wishes. Asking makes the devices wait, so several hosts ask only now and then."""
+        if hosts.are_several() and step % _STEPS_BETWEEN_ASKING:
+            return (False,) * len(wishes)
+        return tuple(map(hosts.anywhere, wishes))
 
     def _reviews_at(self, step: int) -> bool:
         return (

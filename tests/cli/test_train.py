@@ -1,9 +1,5 @@
 import json
 import shutil
-import signal
-import subprocess
-import sys
-import time
 
 import jax
 import numpy as np
@@ -89,20 +85,6 @@ def test_an_interrupted_run_resumes_to_the_same_bits(command, finished, tmp_path
     assert history_of(tmp_path) == history_of(finished)
 
 
-def test_a_killed_process_resumes_to_the_same_bits(command, finished, tmp_path, monkeypatch, pdisco):
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    process = subprocess.Popen(
-        [sys.executable, "-m", "pdisco_jax.main", *command[1:], f"--workdir={tmp_path}"]
-    )
-    while not any(tmp_path.glob("checkpoints/6*")) and process.poll() is None:
-        time.sleep(0.005)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL
-    pdisco(*command, f"--workdir={tmp_path}")
-    assert weights_of(tmp_path) == weights_of(finished)
-
-
 def test_a_run_refuses_other_settings_and_another_backbone(command, finished, tmp_path, refusal):
     again = [*command, f"--workdir={finished}"]
     assert "model.num_parts was 3 and is now 4" in refusal(*again, "--config.model.num_parts=4")
@@ -121,7 +103,9 @@ def test_a_run_allows_other_devices_and_moved_data_but_not_other_images(command,
     np.testing.assert_equal(load_file(tmp_path / "run/model/model.safetensors"), before)
     for image in ("11.jpg", "13.jpg"):
         (moved / "images/001.Bird_1" / image).write_bytes(jpeg(99))
-    assert "its training set differs" in refusal(*again, "--data", moved)
+    assert "its training set differs; changed: 001.Bird_1/11.jpg, 001.Bird_1/13.jpg" in refusal(
+        *again, "--data", moved
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import os
 import random
 import shutil
 
@@ -90,6 +91,7 @@ def test_tables_as_editors_save_them_give_the_same_data(cub):
     ("table", "old", "new", "message"),
     [
         ("images.txt", "20.jpg", "absent.jpg", r"images.txt names .*absent.jpg, which is missing"),
+        ("images.txt", "21.jpg", "20.jpg", "20.jpg twice, so it may be in both splits"),
         ("train_test_split.txt", "21 1", "20 1", "line 2: id 20 is there twice"),
         ("train_test_split.txt", "21 1", "21 yes", "line 2: cannot read"),
         ("bounding_boxes.txt", "21 12.0", "21 nan", "line 2: cannot read"),
@@ -99,6 +101,12 @@ def test_tables_as_editors_save_them_give_the_same_data(cub):
 def test_a_damaged_table_is_named(cub, table, old, new, message):
     edit(cub / table, old, new)
     with pytest.raises(UserError, match=message):
+        open_dataset(str(cub))
+
+
+def test_a_table_past_the_limit_is_refused_unread(cub):
+    os.truncate(cub / "images.txt", 10**11)  # sparse
+    with pytest.raises(UserError, match="100,000 MB, and the limit is 200"):
         open_dataset(str(cub))
 
 

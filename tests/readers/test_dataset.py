@@ -12,7 +12,10 @@ from tests.layouts import jpeg
 
 def dataset_of(sizes, content=b""):
     labels = [label for label, size in enumerate(sizes) for _ in range(size)]
-    train = [Example(str(n), label, ImageFile("", lambda: content)) for n, label in enumerate(labels)]
+    train = [
+        Example(str(n), label, ImageFile("", (content or str(n).encode()).strip))
+        for n, label in enumerate(labels)
+    ]
     return Dataset("drawn", tuple("abcdef"[: len(sizes)]), train)
 
 
@@ -26,6 +29,10 @@ def test_a_held_out_split_is_stratified_and_leaves_every_class_in_training(sizes
         assert abs(held[label] - fraction * size) < 1
         assert min(size - 1, 1) <= held[label] < size
     assert whole.with_held_out(fraction) == dataset
+
+
+def test_a_copy_of_a_training_image_is_not_held_out():
+    assert dataset_of([4, 4], content=b"all alike").with_held_out(0.5).validation == []
 
 
 def test_classes_are_matched_by_name():

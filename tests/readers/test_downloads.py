@@ -7,6 +7,7 @@ import http.server
 import io
 import tarfile
 import threading
+import types
 
 import pytest
 
@@ -75,13 +76,22 @@ def test_the_ood_split_list_is_fetched_where_the_folder_lacks_it(served, tmp_pat
     assert len(open_dataset(str(tmp_path / "ood")).test) == 1
 
 
-def test_a_wrong_checksum_or_a_missing_file_leaves_nothing(served, tmp_path):
+def test_a_wrong_checksum_or_a_missing_file_leaves_nothing(served, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "_RETRIES", 0)
     folder = served({"CUB_200_2011.tgz": b"right"})
     (folder / "CUB_200_2011.tgz").write_bytes(b"wrong")
     for name, reason in (("cub", "MD5 hash"), ("flowers", "404")):
         with pytest.raises(UserError, match=f"Cannot download .*{reason}"):
             downloads.fetch(name)
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_a_failed_download_is_tried_again(served, monkeypatch):
+    (file := served({downloads.OOD_SPLIT.file_name: b"right"}) / downloads.OOD_SPLIT.file_name).write_bytes(
+        b"cut"
+    )
+    monkeypatch.setattr("pooch.core.time", types.SimpleNamespace(sleep=lambda _: file.write_bytes(b"right")))
+    assert (downloads.fetch("partimagenet_ood") / file.name).read_bytes() == b"right"
 
 
 def test_an_archive_cannot_unpack_outside_its_folder(served, tmp_path):

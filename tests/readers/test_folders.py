@@ -52,6 +52,12 @@ def test_other_names_for_splits_and_a_test_split_alone(tmp_path):
     assert len(read(tmp_path / "alone", "test/cat/1.jpg", "test/dog/1.jpg").test) == 2
 
 
+def test_a_photo_in_two_splits_is_refused(tmp_path):
+    write_photos(tmp_path, ["train/owl/1.jpg"])
+    with pytest.raises(UserError, match=r"test/owl/copy.jpg is a copy of train/owl/1.jpg"):
+        read(tmp_path, "test/owl/copy.jpg")
+
+
 def test_a_loop_of_links_is_read_once(tmp_path):
     write_photos(tmp_path, ["jay/1.jpg", "owl/1.jpg"])
     (tmp_path / "owl/again").symlink_to(tmp_path)

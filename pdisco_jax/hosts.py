@@ -1,0 +1,63 @@
+"""Several processes acting as one run. In a single process, everything here is trivial."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from pdisco_jax.errors import UserError
+
+
+def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """On a TPU pod or under Slurm, JAX finds what is left out."""
+    given = [value is not None for value in (coordinator, num_processes, process_id)]
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            cluster_detection_method="deactivate" if all(given) else None,
+            coordinator_bind_address=coordinator,  # JAX would otherwise listen on every interface
+        )
+    except ValueError as error:
+        raise UserError(
+            f"Cannot join the other hosts ({str(error).splitlines()[0].rstrip('.')}). "
+            "Give --coordinator, --num-processes and --process-id."
+        ) from error
+
+
+def are_several() -> bool:
+    return jax.process_count() > 1
+
+
+def is_leader() -> bool:
+    """The one that writes."""
+    return jax.process_index() == 0
+
+
+def own_share(rows: np.ndarray) -> np.ndarray:
+    """What this host's devices hold of a last axis that is laid over all devices."""
+    return np.split(rows, jax.process_count(), axis=-1)[jax.process_index()]
+
+
+def gather(tree: Any) -> Any:
+    """Whole NumPy arrays on every host, from arrays that span hosts or from each one's `own_share`."""
+    return multihost_utils.process_allgather(tree, tiled=True) if are_several() else jax.device_get(tree)
+
+
+def anywhere(condition: bool) -> bool:
+    """Hosts must decide alike, or they would wait for one another for ever."""
+    return bool(gather(np.array([condition])).any())
+
+
+def everywhere(condition: bool) -> bool:
+    return not anywhere(not condition)
+
+
+def meet() -> None:
+    anywhere(False)
+
+
+def from_leader(tree: Any) -> Any:
+    return multihost_utils.broadcast_one_to_all(tree) if are_several() else tree

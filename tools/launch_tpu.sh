@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Sends this checkout's last commit to every host of a TPU VM or pod, installs it, and trains.
+#
+#   tools/launch_tpu.sh TPU_NAME ZONE --config=cub --workdir=/mnt/runs/cub
+#
+# On a pod, the work folder must be on a file system that every host has mounted.
+set -euo pipefail
+name=$1 zone=$2
+shift 2
+
+archive=$(mktemp --suffix=.tar)
+trap 'rm -f "$archive"' EXIT
+git -C "$(dirname "$0")/.." archive --prefix=pdisco_jax/ --output="$archive" HEAD
+
+gcloud compute tpus tpu-vm scp "$archive" "$name":pdisco_jax.tar --zone="$zone" --worker=all
+gcloud compute tpus tpu-vm ssh "$name" --zone="$zone" --worker=all \
+  --command="tar xf pdisco_jax.tar && make -C pdisco_jax setup"
+gcloud compute tpus tpu-vm ssh "$name" --zone="$zone" --worker=all \
+  --command="cd pdisco_jax && .venv/bin/pdisco train --distributed $(printf '%q ' "$@")"
