@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,13 +53,12 @@ def train_and_evaluate(
     dataset = dataset or open_configured(config.data)
     _check_data(dataset, config)
     backbone = load_backbone(config.model.backbone)
-    with (
-        run_folder.claimed(workdir, config, backbone.params, dataset),
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        # Every host does the same things in the same order, and only the leader's files are kept.
-        out = workdir if hosts.is_leader() else as_path(scratch)
-        return _run(config, plan, dataset, backbone, workdir, out)
+    with run_folder.claimed(workdir, config, backbone.params, dataset) as out:
+        classes = f"{len(dataset.class_names)} classes ({some_of(dataset.class_names, 3)})"
+        log.info("Training on %d images of %s.", len(dataset.train), classes)
+        log.info("Devices: %s. Run folder: %s.", devices.describe(plan.mesh), workdir)
+        with Checkpoints(workdir / "checkpoints") as checkpoints:
+            return _run(config, plan, dataset, backbone, checkpoints, out)
 
 
 def _run(
@@ -68,7 +66,7 @@ def _run(
     plan: BatchPlan,
     dataset: Dataset,
     backbone: Backbone,
-    workdir: epath.Path,
+    checkpoints: Checkpoints,
     out: epath.Path,
 ) -> dict[str, Any]:
     devices.keep_compiled_programs()
@@ -76,13 +74,9 @@ def _run(
     method = make_method(config, spec, len(dataset.class_names))
     params |= method.network.init_head(random_key(config.seed, "head"))
     evaluator = Evaluator(method.network, Normalisation(), plan.mesh)
-    classes = f"{len(dataset.class_names)} classes ({some_of(dataset.class_names, 3)})"
-    log.info("Training on %d images of %s.", len(dataset.train), classes)
-    log.info("Devices: %s. Run folder: %s.", devices.describe(plan.mesh), workdir)
-    with Checkpoints(workdir / "checkpoints") as checkpoints:
-        dataset, params = prepare(method, params, dataset, plan.mesh, resuming=checkpoints.exist())
-        trainer = Trainer(method, params, _epoch(dataset, config), plan, checkpoints)
-        _train(trainer, evaluator, dataset, config, out)
+    dataset, params = prepare(method, params, dataset, plan.mesh, resuming=checkpoints.exist())
+    trainer = Trainer(method, params, _epoch(dataset, config), plan, checkpoints)
+    _train(trainer, evaluator, dataset, config, out)
 
     if hosts.is_leader() and not (out / MODEL_FOLDER).exists():
         params |= jax.device_get(trainer.trained)

@@ -8,18 +8,7 @@ from typing import Any
 from pdisco_jax.cli import options
 
 _CASES = ("train", "inference", "pipeline", "epoch")
-_HEADINGS = (
-    "case",
-    "ViT",
-    "pixels",
-    "devices",
-    "batch",
-    "images/s",
-    "spread",
-    "compile",
-    "memory",
-    "of peak",
-)
+_HEADINGS = "case,ViT,pixels,devices,batch,images/s,spread,compile,memory,of peak"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +35,11 @@ def run(args: argparse.Namespace) -> None:
     settings = {f"model.{name}": getattr(args, name) for name in ("precision", "attention")}
     settings |= {f"train.{name}": getattr(args, name) for name in ("accumulation_steps", "remat")}
     grid = (args.cases, args.backbones, args.image_sizes, args.num_devices, args.batch_size)
-    with (
-        jax.profiler.trace(args.trace, create_perfetto_trace=True) if args.trace else contextlib.nullcontext()
-    ):
+    tracing = jax.profiler.trace(args.trace, create_perfetto_trace=True)
+    with tracing if args.trace else contextlib.nullcontext():
         rows = list(run_suite(Clock(args.seconds, args.repeats), *grid, settings))
-    print(
-        json.dumps(describe_machine() | {"results": rows}) if args.json else _table(rows, describe_machine())
-    )
+    machine = describe_machine()
+    print(json.dumps(machine | {"results": rows}) if args.json else _table(rows, machine))
 
 
 def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:
@@ -69,7 +56,7 @@ def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:
             optional("share_of_product_rate", "{:.0%}"),
         ]
 
-    lines = ["".join(f"{cell:>10}" for cell in line) for line in (_HEADINGS, *map(cells, rows))]
+    lines = ["".join(f"{cell:>10}" for cell in line) for line in (_HEADINGS.split(","), *map(cells, rows))]
     peaks = {
         f"Peak: one device's {row['precision']} product, at {row['product_flops'] / 1e12:.2f} TFLOP/s."
         for row in rows

@@ -28,27 +28,20 @@ def read(root: epath.Path) -> Dataset | None:
     tops = {photo.parts[len(root.parts)] for photo in photos if photo.parent != root}
     if not tops:
         return None
-    splits = {top: split for top in tops if (split := _split_of(top)) and _has_folders(root / top)}
+    splits = _splits_among(root, tops)
     if len(tops) == 1 and not splits and _has_folders(root / min(tops)):
         return read(root / min(tops))  # the folder's parent was given
-    has_splits = len(splits) == len(tops)  # a class may be called "train"
-    if not has_splits and len(splits) > 1:
-        strays = some_of(tops - splits.keys(), 3)
-        raise UserError(
-            f"{root} has {strays} beside its splits. Give it class folders in a split, or move it."
-        )
-    if not has_splits and any(top.lower() in _SPLIT_NAMES for top in splits):
-        raise UserError(f"{root / min(splits)} may be a class or a split. Rename it, or give it as the data.")
 
+    depth = 1 if splits else 0  # of a class's folder
     found, unlabelled = collections.defaultdict(list), []
     for photo in photos:
         # macOS spells accents in two code points, and others in one.
         parts = [unicodedata.normalize("NFC", part) for part in photo.parts[len(root.parts) :]]
-        if len(parts) < 2 + has_splits:
+        if len(parts) < depth + 2:
             unlabelled.append("/".join(parts))
         else:
-            split = splits[photo.parts[len(root.parts)]] if has_splits else "train"
-            found[split].append(("/".join(parts), parts[has_splits], photo))
+            split = splits[photo.parts[len(root.parts)]] if splits else "train"
+            found[split].append(("/".join(parts), parts[depth], photo))
     if unlabelled:
         log.info("Passing over photos that are in no class's folder: %s.", some_of(unlabelled, 3))
 
@@ -58,7 +51,7 @@ def read(root: epath.Path) -> Dataset | None:
         [Example(path, labels[name], Photo.at(file)) for path, name, file in sorted(found[split])]
         for split in SPLITS
     )
-    if has_splits:
+    if splits:
         _refuse_leaks(train, [*validation, *test])
     return Dataset(LAYOUT, names, train, validation, test)
 
@@ -70,6 +63,19 @@ def _refuse_leaks(train: list[Example], held_out: list[Example]) -> None:
             raise UserError(
                 f"{example.image.origin} is a copy of {trained[content].name}. Keep it in one split."
             )
+
+
+def _splits_among(root: epath.Path, tops: set[str]) -> dict[str, str]:
+    """The split that each top folder holds, or nothing if they are classes. A class may be called "train"."""
+    splits = {top: split for top in tops if (split := _split_of(top)) and _has_folders(root / top)}
+    if splits.keys() == tops:
+        return splits
+    if len(splits) > 1:
+        strays = some_of(tops - splits.keys(), 3)
+        raise UserError(f"{root} has {strays} beside its splits. Move it into one, or away.")
+    if any(top.lower() in _SPLIT_NAMES for top in splits):
+        raise UserError(f"{root / min(splits)} may be a class or a split. Rename it, or give it as the data.")
+    return {}
 
 
 def _split_of(name: str) -> str | None:

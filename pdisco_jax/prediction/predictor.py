@@ -90,7 +90,7 @@ class Predictor:
         """Each image in order, or why it could not be read. It holds only a few at a time."""
         read = functools.partial(_windows_or_error, side=self.image_size, whole=whole)
         with ThreadPoolExecutor(_THREADS) as pool:
-            reading = ahead((pool.submit(read, image) for image in images), 2 * _THREADS)
+            reading = ahead((pool.submit(read, image) for image in map(_settled, images)), 2 * _THREADS)
             photos, again = itertools.tee(future.result() for future in reading)
             outputs = self._run(x for photo in again if isinstance(photo, Windows) for x in photo.squares)
             for photo in photos:
@@ -110,6 +110,14 @@ class Predictor:
 
         for outputs in ahead(started()):
             yield from zip(*jax.device_get((outputs.maps, outputs.part_logits)), strict=True)
+
+
+def _settled(image: Source) -> Source:
+    """Pillow reads lazily, which threads must not do at once to an image that is listed twice."""
+    if isinstance(image, Image.Image):
+        image.load()
+        image.getexif()
+    return image
 
 
 def _windows_or_error(image: Source, side: int, whole: bool) -> Windows | UserError:

@@ -1,6 +1,7 @@
 """A run's folder belongs to one recipe, one backbone, one training set and one live run."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +22,13 @@ _IMAGES_FILE = "training_images.json"
 
 
 @contextlib.contextmanager
-def claimed(workdir: epath.Path, config: ConfigDict, backbone: Params, dataset: Dataset) -> Iterator[None]:
-    """Records what the run is, or checks that the run already there is the same, and keeps others out."""
+def claimed(
+    workdir: epath.Path, config: ConfigDict, backbone: Params, dataset: Dataset
+) -> Iterator[epath.Path]:
+    """Records what the run is, or checks that the run already there is the same, and keeps others out.
+
+    Yields where to write. Every host does the same things, and only the leader's files are kept.
+    """
     if "://" in str(workdir):
         raise UserError(f"{workdir} is not a mounted folder. Mount the bucket, or choose another --workdir.")
     hashes = {"backbone": model.fingerprint(backbone), "training set": dataset.fingerprint()}
@@ -40,7 +46,7 @@ def claimed(workdir: epath.Path, config: ConfigDict, backbone: Params, dataset: 
         hosts.meet()
         if not hosts.everywhere((workdir / CONFIG_FILE).exists()):
             raise UserError(f"Not every host sees {workdir}. Choose a --workdir that they share.")
-        yield
+        yield workdir if hosts.is_leader() else epath.Path(held.enter_context(tempfile.TemporaryDirectory()))
 
 
 def _lock(workdir: epath.Path, held: contextlib.ExitStack) -> bool:

@@ -24,7 +24,8 @@ class Row:
     def to_torch(self, param: np.ndarray) -> np.ndarray:
         if not self.axes:
             return param.reshape(self.torch_shape)
-        return param.reshape([self.torch_shape[axis] for axis in self.axes]).transpose(np.argsort(self.axes))
+        ordered = param.reshape([self.torch_shape[axis] for axis in self.axes])
+        return ordered.transpose(np.argsort(self.axes).tolist())
 
 
 def vector(name: str, key: str, length: int) -> Row:

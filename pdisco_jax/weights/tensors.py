@@ -16,7 +16,7 @@ WEIGHTS_FILE = "model.safetensors"
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 FILE_SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
 # safetensors' own NumPy reader lacks bfloat16.
-_DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16, "I64": np.int64}
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16", "I64": "<i8"}
 
 Tensors = dict[str, np.ndarray]
 
@@ -59,7 +59,10 @@ def read_tensors(path: epath.Path) -> Tensors:
         return torch_files.read(path)
     try:
         stored = safetensors.deserialize(path.read_bytes())
-        return {name: np.frombuffer(x["data"], _DTYPES[x["dtype"]]).reshape(x["shape"]) for name, x in stored}
+        return {
+            name: np.frombuffer(x["data"], jnp.dtype(_DTYPES[x["dtype"]])).reshape(x["shape"])
+            for name, x in stored
+        }
     except safetensors.SafetensorError as error:
         raise UserError(
             f"{path} is cut short or is not a safetensors file ({error}). Fetch it again."

@@ -49,6 +49,11 @@ def test_paths_images_and_arrays_agree_alone_or_together(model, tmp_path):
         assert_close(together, model.predict(source).probabilities.repeat(4, axis=0), 1e-6)
 
 
+def test_one_unloaded_image_can_be_listed_many_times(model):
+    probabilities = model.predict([Image.open(io.BytesIO(jpeg(size=(1500, 1100))))] * 6).probabilities
+    assert_close(probabilities, probabilities[:1].repeat(6, axis=0), 1e-6)
+
+
 def test_any_count_and_any_sizes_share_one_program(model, result):
     images = [Image.open(io.BytesIO(jpeg(n, (30 + 7 * n, 200 - 3 * n)))) for n in range(50)]
     whole = model.predict(images, masks=True)

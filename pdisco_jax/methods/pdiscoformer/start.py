@@ -77,7 +77,7 @@ def _cluster(
         kept = np.argsort(-_spread(spare.predict(points), images, spare.n_clusters))[:count]
         return KMeans(count, init=spare.cluster_centers_[kept], n_init=1).fit(drawn).predict(points)
 
-    attempts = map(attempt, rng.integers(2**31, size=_RESTARTS))
+    attempts = map(attempt, rng.integers(2**31, size=_RESTARTS).tolist())
     return max(attempts, key=lambda labels: _spread(labels, images, count).mean())
 
 
