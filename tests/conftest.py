@@ -23,10 +23,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """Tests leave the user's cache alone, and share the programs that they compile."""
-    from pdisco_jax import devices
-
     os.environ["PDISCO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    devices.keep_compiled_programs()
+    base = tmp_path_factory.getbasetemp()
+    compiled = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    for name, value in (
+        ("compilation_cache_dir", str(compiled)),
+        ("persistent_cache_min_compile_time_secs", 0),
+    ):
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(value)  # for the processes that tests start
 
 
 @pytest.fixture(scope="session")

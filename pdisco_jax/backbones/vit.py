@@ -114,7 +114,9 @@ class ViT(nn.Module):
             return self.param(name, nn.initializers.normal(0.02), (rows, spec.width))
 
         patches = images.reshape(batch, spec.grid, PATCH_SIZE, spec.grid, PATCH_SIZE, 3).swapaxes(2, 3)
-        x = _dense(spec.width, "patches", self.compute)(
+        # Rounding here costs more accuracy than in all the blocks, and this is 0.4% of the arithmetic.
+        precision = "highest" if self.compute.precision == "float32" else "high"
+        x = nn.Dense(spec.width, precision=precision, name="patches")(
             patches.reshape(batch, spec.grid**2, 3 * PATCH_SIZE**2)
         )
         prefix = learned("class_token", 1)

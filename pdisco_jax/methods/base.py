@@ -115,10 +115,10 @@ class Network:
         return dataclasses.replace(self, backbone=self.backbone.clone(compute=compute))
 
     def cast_for_products(self, params: Params) -> Params:
-        """Rounds fixed backbone matrices once, which the products would otherwise do on every call."""
+        """Rounds the blocks' fixed matrices once, which the products would otherwise do on every call."""
         dtype = jnp.dtype(self.backbone.compute.precision)
         return {
-            name: value.astype(dtype, copy=False) if _is_backbone_matrix(name) else value
+            name: value.astype(dtype, copy=False) if _is_block_matrix(name) else value
             for name, value in params.items()
         }
 
@@ -136,8 +136,8 @@ def _nested(scope: str, params: Params) -> Any:
     return traverse_util.unflatten_dict(params, sep="/")[scope]
 
 
-def _is_backbone_matrix(name: str) -> bool:
-    return name.startswith("backbone/") and name.endswith("/kernel")
+def _is_block_matrix(name: str) -> bool:
+    return name.startswith("backbone/block_") and name.endswith("/kernel")
 
 
 class Method(abc.ABC):

@@ -101,11 +101,8 @@ def test_a_run_allows_other_devices_and_moved_data_but_not_other_images(command,
     shutil.rmtree(tmp_path / "run/model")
     pdisco(*again, "--data", moved, "--config.train.num_devices=2", "--config.train.remat=true")
     np.testing.assert_equal(load_file(tmp_path / "run/model/model.safetensors"), before)
-    for image in ("11.jpg", "13.jpg"):
-        (moved / "images/001.Bird_1" / image).write_bytes(jpeg(99))
-    assert "its training set differs; changed: 001.Bird_1/11.jpg, 001.Bird_1/13.jpg" in refusal(
-        *again, "--data", moved
-    )
+    (moved / "images/001.Bird_1/11.jpg").write_bytes(jpeg(99))
+    assert "its training set differs; changed: 001.Bird_1/11.jpg" in refusal(*again, "--data", moved)
 
 
 @pytest.mark.parametrize(

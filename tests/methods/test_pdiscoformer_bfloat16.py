@@ -10,7 +10,7 @@ from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.transforms import Normalisation
 from tests.helpers import cosine, cub10_model, method_for, sharded_gradients
 
-PRECISIONS = Compute("float32"), Compute("bfloat16")
+PRECISIONS = Compute("float32", in_pieces=True), Compute("bfloat16", in_pieces=True)
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +28,10 @@ def test_cells_keep_their_part(birds):
 
 
 def test_gradients_keep_their_direction(birds):
-    model, batch = cub10_model(), {name: x[:4] for name, x in birds.items()}
-    settings = {"train.batch_size": 4, "train.group_size": 4, "train.num_devices": 1}
+    model = cub10_model()
+    settings = {"train.batch_size": 8, "train.group_size": 8, "train.num_devices": 1}  # the recipe's group
     exact, rounded = (
-        sharded_gradients(method_for(model, settings, x), model.params, batch)[0] for x in PRECISIONS
+        sharded_gradients(method_for(model, settings, x), model.params, birds)[0] for x in PRECISIONS
     )
     cosines = {name: cosine(exact[name], rounded[name]) for name in exact}
     assert min(cosines.values()) >= 0.99, cosines
