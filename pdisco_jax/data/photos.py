@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from etils import epath
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
 from pdisco_jax.data.images import ImageFile
 from pdisco_jax.errors import UserError, some_of
@@ -93,12 +93,14 @@ def as_shown(image: Image.Image, origin: str) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    from PIL import ImageCms
-
     with contextlib.suppress(ImageCms.PyCMSError):  # Viewers, too, ignore a profile that does not fit.
-        source, target = io.BytesIO(profile), ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, source, target, outputMode="RGB") or image
+        image = ImageCms.applyTransform(image, _to_srgb(profile, image.mode)) or image
     return image.convert("RGB")
+
+
+@functools.lru_cache(maxsize=32)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform:
+    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
 
 
 def visible(folder: epath.Path) -> list[epath.Path]:

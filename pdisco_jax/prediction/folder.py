@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 from PIL import Image
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from pdisco_jax.data.photos import files_under, photos_among
@@ -40,6 +41,8 @@ def find_photos(sources: Sequence[str]) -> dict[epath.Path, str]:
     return {path: os.path.relpath(place, shared) for place, path in places.items()}
 
 
+# NumPy's idle BLAS threads spin, which takes cores from the model.
+@threadpool_limits.wrap(1, "blas")
 def predict_files(
     model: Predictor, photos: dict[epath.Path, str], out: epath.Path, pictures: bool = True
 ) -> list[epath.Path]:
