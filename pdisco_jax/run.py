@@ -54,7 +54,7 @@ def train_and_evaluate(
     _check_data(dataset, config)
     backbone = load_backbone(config.model.backbone)
     with run_folder.claimed(workdir, config, backbone.params, dataset) as out:
-        classes = f"{len(dataset.class_names)} classes ({some_of(dataset.class_names, 3)})"
+        classes = f"{len(dataset.class_names)} classes ({some_of(map(repr, dataset.class_names), 3)})"
         log.info("Training on %d images of %s.", len(dataset.train), classes)
         log.info("Devices: %s. Run folder: %s.", devices.describe(plan.mesh), workdir)
         with Checkpoints(workdir / "checkpoints") as checkpoints:

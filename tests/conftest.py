@@ -10,6 +10,9 @@ from hypothesis import settings
 if not os.environ.get("PDISCO_TEST_ACCELERATOR"):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
+    # Tiny models spend their time compiling. Tests marked `optimised` get the compiler that users get.
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -18,6 +21,15 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("accelerator") and not os.environ.get("PDISCO_TEST_ACCELERATOR"):
         pytest.skip("needs a GPU or a TPU: make test-accelerator")
+
+
+@pytest.fixture(autouse=True)
+def _optimised_if_marked(request):
+    usual = jax.config.values["jax_disable_most_optimizations"]
+    is_marked = request.node.get_closest_marker("optimised") is not None
+    jax.config.update("jax_disable_most_optimizations", usual and not is_marked)
+    yield
+    jax.config.update("jax_disable_most_optimizations", usual)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 
 from pdisco_jax.backbones.attention import precision_for
 
+_PRODUCT_SIDES = {"cpu": 2048, "gpu": 8192, "tpu": 8192}
+
 
 @dataclasses.dataclass(frozen=True)
 class Clock:
@@ -48,7 +50,7 @@ def compile_timed(function: Any, *inputs: Any) -> tuple[Any, dict[str, float]]:
 
 def product_rate(precision: str, clock: Clock) -> float:
     """The best FLOP/s of one device on a large matrix product."""
-    side, dtype = 2048 if jax.default_backend() == "cpu" else 8192, jnp.dtype(precision)
+    side, dtype = _PRODUCT_SIDES[jax.default_backend()], jnp.dtype(precision)
     matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)  # zeros would draw less power
     multiply = jax.jit(lambda a, b: jnp.matmul(a, b, precision=precision_for(dtype)))
     multiply(matrix, matrix).block_until_ready()

@@ -9,6 +9,8 @@ from pdisco_jax.weights import dinov2
 from pdisco_jax.weights.loading import load_backbone
 from tests.helpers import DATA, VIT_SMALL, assert_close
 
+pytestmark = pytest.mark.optimised
+
 
 def waves(side):
     x, y = np.meshgrid(np.arange(side) / side, np.arange(side) / side)

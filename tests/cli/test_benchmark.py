@@ -9,7 +9,7 @@ import pytest
 
 from pdisco_jax.backbones import vit
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.benchmark import arithmetic
+from pdisco_jax.benchmark import arithmetic, timing
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
 from pdisco_jax.training.optimizer import make_optimizer
 from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
@@ -20,6 +20,7 @@ QUICK = ["benchmark", "--image-sizes=56", "--batch-size=2", "--seconds=0", "--re
 
 @pytest.fixture(autouse=True)
 def _tiny_model(monkeypatch):
+    monkeypatch.setattr(timing, "_PRODUCT_SIDES", {"cpu": 64})
     monkeypatch.setitem(vit.SIZES, "small", vit.ViTSpec(width=64, depth=1, mlp_width=64))
 
 

@@ -96,6 +96,7 @@ def test_the_result_is_an_ordinary_model(train, tmp_path, pdisco):
     np.testing.assert_array_equal(prototypes[..., 0, 0], weights["head/prototypes"])
 
 
+@pytest.mark.optimised
 def test_the_demo_finds_the_creatures_parts(tmp_path, pdisco):
     pdisco("train", "--config=demo", "--workdir", tmp_path, "--config.train.num_devices=1")
     scores = json.loads((tmp_path / "metrics.json").read_text())
@@ -103,6 +104,7 @@ def test_the_demo_finds_the_creatures_parts(tmp_path, pdisco):
     assert (tmp_path / "parts.png").exists()
 
 
+@pytest.mark.optimised
 def test_real_flowers_train_and_score(real_data, tmp_path, pdisco):
     flags = as_flags({"model.backbone": VIT_SMALL, "data.image_size": 112, "train.num_devices": 1})
     pdisco("train", "--config=flowers:fast", *flags, "--data", real_data / "flowers10", "--workdir", tmp_path)

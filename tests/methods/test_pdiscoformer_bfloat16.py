@@ -10,6 +10,8 @@ from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.transforms import Normalisation
 from tests.helpers import cosine, cub10_model, method_for, sharded_gradients
 
+pytestmark = pytest.mark.optimised
+
 PRECISIONS = Compute("float32", in_pieces=True), Compute("bfloat16", in_pieces=True)
 
 

@@ -14,6 +14,8 @@ from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_
 from pdisco_jax.weights import authors
 from tests.helpers import DATA, assert_close, method_for, sharded_gradients, tiny_model
 
+pytestmark = pytest.mark.optimised
+
 ORACLE = dict(np.load(DATA / "pdiscoformer_step.npz"))
 BATCH = {"image": ORACLE["images"], "label": ORACLE["labels"].astype(np.int32)}
 DRAWS = Draws(
