@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 
 import numpy as np
 from PIL import Image
@@ -59,11 +58,15 @@ def write_ood(root):
 
 
 def write_seg(root):
-    """The drawn Seg images as all three splits."""
+    """The drawn Seg images as all three splits, under other names in each."""
     seg = DATA / "masks" / "PartImageNet"
     for split in ("train", "val", "test"):
-        shutil.copytree(seg / "images/test", root / "images" / split)
-        write(root / f"annotations/{split}/{split}.json", (seg / "annotations/test/test.json").read_bytes())
+        coco = json.loads((seg / "annotations/test/test.json").read_text())
+        for image in coco["images"]:
+            content = (seg / "images/test" / image["file_name"]).read_bytes()
+            image["file_name"] = image["file_name"].replace("_", f"_{split}")
+            write(root / "images" / split / image["file_name"], content)
+        write(root / f"annotations/{split}/{split}.json", json.dumps(coco))
     return root
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -48,7 +49,12 @@ def read_seg(root: epath.Path) -> Dataset:
         listing = root / "annotations" / name / f"{name}.json"
         return _read_coco(listing, (root / "images" / name).joinpath) if listing.exists() else []
 
-    return _dataset("PartImageNet Seg", *map(split, ("train", "val", "test")))
+    splits = {name: split(name) for name in ("train", "val", "test")}
+    names = {name: {photo.path.name for photo in photos} for name, photos in splits.items()}
+    for one, other in itertools.combinations(splits, 2):
+        if shared := names[one] & names[other]:
+            raise UserError(f"{root} lists {some_of(shared, 3)} in both {one} and {other}. Keep one split.")
+    return _dataset("PartImageNet Seg", *splits.values())
 
 
 def _dataset(layout: str, *splits: Sequence[_Photo]) -> Dataset:

@@ -61,6 +61,14 @@ def test_the_seg_recipe_trains_on_train_and_val(tmp_path):
     assert [len(split) for split in (dataset.train, dataset.validation, dataset.test)] == [8, 0, 4]
 
 
+def test_a_seg_image_in_two_splits_is_named(tmp_path):
+    listing = write_seg(tmp_path) / "annotations/test/test.json"
+    write(listing, listing.read_text().replace("n01443537_test3", "n01443537_val3"))
+    write(tmp_path / "images/test/n01443537_val3.JPEG", jpeg())
+    with pytest.raises(UserError, match=r"n01443537_val3.JPEG in both val and test"):
+        open_dataset(str(tmp_path))
+
+
 def test_ood_follows_the_split_list_and_drops_images_with_no_annotation(tmp_path):
     dataset = open_dataset(str(write_ood(tmp_path)))
     assert [example.name[-6] for example in dataset.train] == ["0", "2", "3"]
