@@ -4,13 +4,17 @@ import contextlib
 import json
 import os
 import pathlib
+import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import filelock
 import platformdirs
 from etils import epath
 
+from pdisco_jax.buckets import in_bucket, upload
 from pdisco_jax.errors import UserError
 
 _MAX_JSON_BYTES = 10**9
@@ -19,7 +23,14 @@ _OUTPUT_MARK = ".pdisco_output"
 
 def as_path(path: epath.PathLike) -> epath.Path:
     """Expands `~`, which a shell leaves alone in `--flag=~/folder`."""
+    if re.match(r"(?!gs://[^/])\w+://", os.fspath(path)):
+        raise UserError(f"Cannot open {path}. Give a path on this machine, or one like gs://BUCKET/FOLDER.")
     return epath.Path(path).expanduser()
+
+
+def absolute(path: epath.Path) -> epath.Path:
+    """epath's `resolve` takes gs://bucket for a relative path."""
+    return path if in_bucket(path) else path.resolve()
 
 
 def cache_dir() -> pathlib.Path:
@@ -28,18 +39,45 @@ def cache_dir() -> pathlib.Path:
 
 
 @contextlib.contextmanager
-def atomically(destination: epath.Path) -> Iterator[epath.Path]:
-    """Yields a path for a file or folder, which becomes `destination` if the block succeeds."""
+def atomically(destination: epath.Path, locked: bool = False) -> Iterator[epath.Path]:
+    """Yields a local path for a file or folder, which becomes `destination` if the block succeeds.
+
+    `remove_dead_drafts` leaves a `locked` draft alone for as long as its process lives.
+    """
+    if in_bucket(destination):
+        with tempfile.TemporaryDirectory() as folder:
+            yield (draft := epath.Path(folder) / destination.name)
+            upload(draft, destination)
+        return
     destination.parent.mkdir(parents=True, exist_ok=True)
     draft = destination.parent / f".{destination.name}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        yield draft
-        draft.replace(destination)
-    finally:
-        if draft.is_dir():
-            draft.rmtree()
-        elif draft.exists():
-            draft.unlink()
+    with _lock_on(draft) if locked else contextlib.nullcontext():
+        try:
+            yield draft
+            draft.replace(destination)
+        finally:
+            _remove(draft)
+
+
+def remove_dead_drafts(folder: epath.Path) -> None:
+    """What a kill left of `atomically`."""
+    for draft in [entry for entry in folder.iterdir() if entry.match(".*.partial")]:
+        with contextlib.suppress(filelock.Timeout), _lock_on(draft):
+            _remove(draft)
+
+
+@contextlib.contextmanager
+def _lock_on(draft: epath.Path) -> Iterator[None]:
+    lock = draft.with_suffix(".lock")
+    with filelock.FileLock(lock, blocking=False):
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+def _remove(path: epath.Path) -> None:
+    path.rmtree() if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def mark_as_output(folder: epath.Path) -> None:

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Sends this checkout's last commit to every host of a TPU VM or pod, installs it, and trains.
 #
-#   tools/launch_tpu.sh TPU_NAME ZONE --config=cub --workdir=/mnt/runs/cub
+#   tools/launch_tpu.sh TPU_NAME ZONE --config=cub --workdir=gs://BUCKET/runs/cub
 #
-# On a pod, the work folder must be on a file system that every host has mounted.
+# On a pod, the work folder must be in a bucket, or on a file system that every host has mounted.
 set -euo pipefail
 name=$1 zone=$2
 shift 2

@@ -10,6 +10,7 @@ from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
 from pdisco_jax.data.tables import Table, flag, in_id_order, number
 from pdisco_jax.errors import UserError
+from pdisco_jax.files import absolute
 
 
 def read(root: epath.Path) -> Dataset:
@@ -58,7 +59,7 @@ def _read_keypoints(path: epath.Path, ids: list[str]) -> dict[str, np.ndarray]:
 
 
 def _find_masks(root: epath.Path, files: Table) -> dict[str, epath.Path]:
-    for folder in (root / "segmentations", root.resolve().parent / "segmentations"):
+    for folder in (root / "segmentations", absolute(root).parent / "segmentations"):
         masks = {image: (folder / name).with_suffix(".png") for image, name in files.items()}
         # A folder beside this one may belong to another data set.
         if folder.is_dir() and any(mask.exists() for mask in masks.values()):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import io
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from etils import epath
 from PIL import Image
 
 from pdisco_jax import hosts
+from pdisco_jax.buckets import in_bucket
 from pdisco_jax.errors import UserError
 
 
@@ -39,9 +39,12 @@ class ImageFile:
         with self._open() as image:
             return image.size
 
-    @functools.cached_property
+    @property
     def digest(self) -> str:
-        return hashlib.sha256(self.read()).hexdigest()
+        # On Python 3.11, functools.cached_property would make threads take turns over all files.
+        if "digest" not in vars(self):
+            vars(self)["digest"] = hashlib.sha256(self.read()).hexdigest()
+        return vars(self)["digest"]
 
     @property
     def mark(self) -> str:
@@ -75,6 +78,10 @@ def digests(files: Sequence[ImageFile]) -> list[str]:
 
 
 def require_files(paths: Sequence[epath.Path], listed_in: epath.Path) -> None:
+    if in_bucket(listed_in):  # gcsfs remembers a listing, which saves two requests for each file in it.
+        for folder in {path.parent for path in paths}:
+            with contextlib.suppress(FileNotFoundError):
+                list(folder.iterdir())
     if missing := [path for path in paths if not path.exists()]:
         others = f", as are {len(missing) - 1} more" if len(missing) > 1 else ""
         raise UserError(f"{listed_in} names {missing[0]}, which is missing{others}. Unpack the data again.")

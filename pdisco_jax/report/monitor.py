@@ -1,5 +1,6 @@
 """Shows a run as it goes: a progress bar, a line now and then, `history.jsonl` and TensorBoard."""
 
+import contextlib
 import json
 import logging
 import time
@@ -12,7 +13,7 @@ from PIL import Image
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from pdisco_jax import hosts
+from pdisco_jax import buckets, hosts
 from pdisco_jax.files import atomically
 from pdisco_jax.report.curves import HISTORY_FILE, read_history
 
@@ -25,11 +26,13 @@ class Monitor:
     def __init__(self, workdir: epath.Path, steps: range, steps_per_epoch: int, batch_size: int) -> None:
         self._steps, self._steps_per_epoch, self._batch_size = steps, steps_per_epoch, batch_size
         # What an interrupted run logged after its last checkpoint is about to be logged again.
-        self._history = workdir / HISTORY_FILE
-        kept = (row for row in read_history(workdir) if row["step"] <= steps.start)
+        kept = [row for row in read_history(workdir) if row["step"] <= steps.start]
+        self._open = contextlib.ExitStack()
+        folder = self._open.enter_context(buckets.appendable(workdir))
+        self._history = folder / HISTORY_FILE
         with atomically(self._history) as draft:
             draft.write_text("".join(json.dumps(row) + "\n" for row in kept))
-        self._events = SummaryWriter(str(workdir), purge_step=steps.start + 1)
+        self._events = self._open.enter_context(SummaryWriter(str(folder), purge_step=steps.start + 1))
         self._bar = tqdm(
             desc="Training",
             initial=steps.start,
@@ -46,7 +49,7 @@ class Monitor:
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
-        self._events.close()
+        self._open.close()
 
     def step_done(self, step: int, logged: Mapping[str, np.ndarray]) -> None:
         self._bar.update()

@@ -9,6 +9,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from pdisco_jax.errors import UserError
+from pdisco_jax.files import absolute
 from pdisco_jax.training.step import TrainState
 
 
@@ -17,7 +18,7 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(1), cleanup_tmp_directories=True
         )
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        self._manager = ocp.CheckpointManager(absolute(folder), options=options)
 
     def __enter__(self) -> Self:
         return self

@@ -16,7 +16,7 @@ from etils import epath
 
 from pdisco_jax import hosts
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
-from pdisco_jax.files import atomically, cache_dir
+from pdisco_jax.files import atomically, cache_dir, remove_dead_drafts
 from pdisco_jax.training.encoder import Encoder
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class FeatureCache:
         self._encoder, self._memory_left = encoder, memory_bytes
         self._folder = cache_dir() / "features"
         self._folder.mkdir(parents=True, exist_ok=True)
+        remove_dead_drafts(epath.Path(self._folder))
         for file in self._folder.iterdir():
             with contextlib.suppress(FileNotFoundError):  # another run may be tidying too
                 if time.time() - file.stat().st_mtime > _KEPT_UNUSED:
@@ -62,7 +63,7 @@ class FeatureCache:
             path.touch()
         elif fits_disk and (fits_memory or self._disk_is_quicker(examples)):
             report(f"computed once, and kept in {self._folder}")
-            with atomically(epath.Path(path)) as draft, open(draft, "wb") as file:
+            with atomically(epath.Path(path), locked=True) as draft, open(draft, "wb") as file:
                 file.writelines(x.tobytes() for x in self._encoder.encode(examples))
                 file.flush()
                 os.fsync(file.fileno())

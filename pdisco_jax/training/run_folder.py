@@ -9,11 +9,11 @@ import filelock
 from etils import epath
 from ml_collections import ConfigDict
 
-from pdisco_jax import hosts
+from pdisco_jax import buckets, hosts
 from pdisco_jax.config import FREE_TO_CHANGE, default_config, flatten
 from pdisco_jax.data.dataset import Dataset
 from pdisco_jax.errors import UserError, some_of
-from pdisco_jax.files import mark_as_output, read_json, write_json
+from pdisco_jax.files import mark_as_output, read_json, remove_dead_drafts, write_json
 from pdisco_jax.methods.base import Params
 from pdisco_jax.weights import model
 from pdisco_jax.weights.model import CONFIG_FILE, MODEL_FOLDER, is_ours, read_versioned
@@ -29,35 +29,46 @@ def claimed(
 
     Yields where to write. Every host does the same things, and only the leader's files are kept.
     """
-    if "://" in str(workdir):
-        raise UserError(f"{workdir} is not a mounted folder. Mount the bucket, or choose another --workdir.")
     hashes = {"backbone": model.fingerprint(backbone), "training set": dataset.fingerprint()}
     record = {"format_version": model.FORMAT_VERSION, "config": config.to_dict(), "sha256": hashes}
     images = {x.name: [dataset.class_names[x.label], x.image.mark] for x in dataset.train}
     with contextlib.ExitStack() as held:
         if hosts.anywhere(hosts.is_leader() and not _lock(workdir, held)):
             raise UserError(f"Another run is using {workdir}. Stop it, or choose another --workdir.")
-        if _has_results(workdir):
+        buckets.forget_listings(workdir)
+        if resumes := _has_results(workdir):
             _check_same(workdir, record, images)
+        hosts.meet()  # all have read before one writes
+        if hosts.is_leader() and resumes:
+            _remove_half_model(workdir / MODEL_FOLDER)
         elif hosts.is_leader():  # A run that stopped before its first checkpoint has nothing to lose.
             mark_as_output(workdir)
             write_json(workdir / CONFIG_FILE, record)
             write_json(workdir / _IMAGES_FILE, images)
         hosts.meet()
+        buckets.forget_listings(workdir)
         if not hosts.everywhere((workdir / CONFIG_FILE).exists()):
             raise UserError(f"Not every host sees {workdir}. Choose a --workdir that they share.")
         yield workdir if hosts.is_leader() else epath.Path(held.enter_context(tempfile.TemporaryDirectory()))
 
 
 def _lock(workdir: epath.Path, held: contextlib.ExitStack) -> bool:
-    """The system frees the lock when its process dies, so a dead run never blocks its restart."""
+    """A lock dies with its process and a lease soon after, so a dead run never keeps out its restart."""
     try:
-        held.enter_context(filelock.FileLock(workdir / ".lock", blocking=False))
-    except filelock.Timeout:
+        if buckets.in_bucket(workdir):
+            held.enter_context(buckets.lease(workdir))
+        else:
+            held.enter_context(filelock.FileLock(workdir / ".lock", blocking=False))
+            remove_dead_drafts(workdir)
+    except (filelock.Timeout, BlockingIOError):
         return False
-    for draft in list(workdir.glob(".*.partial")):  # what a kill left
-        draft.rmtree() if draft.is_dir() else draft.unlink()
     return True
+
+
+def _remove_half_model(folder: epath.Path) -> None:
+    """What a kill during an upload left. The last checkpoint gives the model again."""
+    if buckets.in_bucket(folder) and not (folder / CONFIG_FILE).exists():
+        folder.rmtree(missing_ok=True)
 
 
 def _has_results(workdir: epath.Path) -> bool:

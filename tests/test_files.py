@@ -1,0 +1,33 @@
+import subprocess
+import sys
+import threading
+
+from etils import epath
+
+from pdisco_jax.data.images import ImageFile, digests
+from pdisco_jax.files import atomically, remove_dead_drafts
+
+
+def test_a_dead_draft_goes_and_a_live_one_stays(tmp_path):
+    dies = (
+        "import os, sys; from etils import epath; from pdisco_jax.files import atomically\n"
+        "with atomically(epath.Path(sys.argv[1]), locked=True) as x: x.write_text('a'); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", dies, tmp_path / "dead"], check=True)
+    assert any(tmp_path.glob(".dead.*.partial"))
+    with atomically(epath.Path(tmp_path / "live"), locked=True) as draft:
+        draft.write_text("b")
+        remove_dead_drafts(epath.Path(tmp_path))
+    assert [path.name for path in tmp_path.iterdir()] == ["live"]
+
+
+def test_files_are_hashed_side_by_side_and_once():
+    both, reads = threading.Barrier(2, timeout=5), []
+
+    def read():
+        reads.append(both.wait())
+        return b""
+
+    files = [ImageFile(name, read) for name in "ab"]
+    assert digests(files) == digests(files)
+    assert len(reads) == 2
