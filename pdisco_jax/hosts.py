@@ -8,6 +8,9 @@ from jax.experimental import multihost_utils
 
 from pdisco_jax.errors import UserError
 
+# A host that fails waits this long for the others to end too, and then JAX stops them all.
+_SECONDS_TO_LEAVE = 15
+
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """On a TPU pod or under Slurm, JAX finds what is left out."""
@@ -19,12 +22,19 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
             process_id,
             cluster_detection_method="deactivate" if all(given) else None,
             coordinator_bind_address=coordinator,  # JAX would otherwise listen on every interface
+            shutdown_timeout_seconds=_SECONDS_TO_LEAVE,
         )
     except ValueError as error:
         raise UserError(
             f"Cannot join the other hosts ({str(error).splitlines()[0].rstrip('.')}). "
             "Give --coordinator, --num-processes and --process-id."
         ) from error
+
+
+def leave() -> None:
+    """After success. A host that ended long before the leader had written everything would stop it."""
+    if jax.distributed.is_initialized():
+        meet()
 
 
 def are_several() -> bool:

@@ -35,22 +35,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("pdisco_jax")
     log.handlers, log.propagate = [_LogAboveProgressBars()], False
     log.setLevel(logging.INFO)
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback for each error it raises
     try:
         args = _parse(argv)
         COMMANDS[args.command].run(args)
+        if "distributed" in args:
+            from pdisco_jax import hosts
+
+            hosts.leave()
     except (UserError, OSError) as error:
         # grain appends a stack to what its threads raise, after the first line.
         print(f"error: {str(error).splitlines()[0]}", file=sys.stderr)
         return 1
-    except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except Exception as error:
+        if not (line := _explained(error)):
             raise
-        print(f"error: {_OUT_OF_MEMORY}", file=sys.stderr)
+        print(f"error: {line}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def _explained(error: Exception) -> str | None:
+    if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
+        return _OUT_OF_MEMORY
+    if type(error).__module__.startswith("gcsfs."):  # which is slow to import
+        return f"Cloud Storage refused a request ({str(error).splitlines()[0]}). Check your access to it."
+    return None
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -11,15 +11,15 @@ import time
 import pytest
 from safetensors.numpy import load_file
 
-from tests.helpers import as_flags, assert_trees_close, tiny_settings
-from tests.layouts import write_cub
+from tests.helpers import TINY, as_flags, assert_trees_close, tiny_settings
+from tests.layouts import jpeg, write, write_cub
 
 
 @pytest.fixture
 def start(tmp_path):
     started = []
 
-    def both(*words):
+    def both(*words, program=("-m", "pdisco_jax")):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             place = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num-processes=2"]
         for n in range(2):
@@ -28,7 +28,7 @@ def start(tmp_path):
                 "JAX_NUM_CPU_DEVICES": "2",
                 "PDISCO_CACHE": str(tmp_path / f"host{n}"),
             }
-            command = [sys.executable, "-m", "pdisco_jax", *map(str, words), *place, f"--process-id={n}"]
+            command = [sys.executable, *program, *map(str, words), *place, f"--process-id={n}"]
             started.append(subprocess.Popen(command, env=os.environ | own, stdout=subprocess.PIPE, text=True))
         return started[-2:]
 
@@ -76,3 +76,12 @@ def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, tmp_path, p
     if config == "cub":  # of the last batch of 12, one host has six images and the other has two
         scores = finish(start("evaluate", two, "--data", cub, "--batch-size=12", "--json"))[0]
         assert json.loads(scores) == pytest.approx(expected, abs=0.01)
+
+
+def test_an_error_on_one_host_stops_the_other(start, tmp_path, capfd):
+    cub = write_cub(tmp_path / "cub")
+    write(cub / "images/002.Bird_2/22.jpg", jpeg()[:700])  # in process 1's share of the first batch
+    impatient = "from pdisco_jax import cli, hosts; hosts._SECONDS_TO_LEAVE = 1; raise SystemExit(cli.main())"
+    hosts = start("evaluate", TINY, "--data", cub, "--batch-size=4", program=("-c", impatient))
+    assert all(process.wait(timeout=60) for process in hosts)
+    assert capfd.readouterr().err.count("error: Cannot read") == 1
