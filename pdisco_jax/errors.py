@@ -1,5 +1,6 @@
 """The one exception that the command line shows as a line and not as a traceback."""
 
+import collections
 from collections.abc import Iterable
 
 
@@ -12,3 +13,7 @@ def some_of(names: Iterable[str], limit: int = 8) -> str:
     ordered = sorted(names)
     rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
     return ", ".join(ordered[:limit]) + rest
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in collections.Counter(names).items() if count > 1]

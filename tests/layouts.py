@@ -4,6 +4,7 @@ import io
 import json
 
 import numpy as np
+import scipy.io
 from PIL import Image
 
 from tests.helpers import DATA
@@ -67,6 +68,49 @@ def write_seg(root):
             image["file_name"] = image["file_name"].replace("_", f"_{split}")
             write(root / "images" / split / image["file_name"], content)
         write(root / f"annotations/{split}/{split}.json", json.dumps(coco))
+    return root
+
+
+def write_cars_annotations(path, rows):
+    """A row is a file name, a box's corners and, unless the file is unlabelled, a class."""
+    fields = ("fname", "bbox_x1", "bbox_y1", "bbox_x2", "bbox_y2", "class")[: len(rows[0])]
+    scipy.io.savemat(path, {"annotations": np.array([rows], [(field, object) for field in fields])})
+
+
+def write_cars(root, classes=(2, 3, 5)):
+    """Some of five classes. Both splits have an image of each, under the same names."""
+    rows = [(f"{label:05}.jpg", 11, 6, 60 + label, 45, label) for label in classes]
+    for seed, split in enumerate(("cars_train", "cars_test")):
+        for name, *_, label in rows:
+            write(root / split / name, jpeg(10 * label + seed))
+    (devkit := root / "devkit").mkdir()
+    names = np.array([[f"Car {label} Sedan 2012" for label in range(1, 6)]], object)
+    scipy.io.savemat(devkit / "cars_meta.mat", {"class_names": names})
+    write_cars_annotations(devkit / "cars_train_annos.mat", rows)
+    write_cars_annotations(devkit / "cars_test_annos.mat", [row[:-1] for row in rows])
+    write_cars_annotations(root / "cars_test_annos_withlabels.mat", rows)
+    return root
+
+
+def dogs_xml(*boxes):
+    edges = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
+    objects = "".join(f"<object><bndbox>{edges.format(*box)}</bndbox></object>" for box in boxes)
+    return f"<annotation>{objects}</annotation>"
+
+
+def write_dogs_list(path, labels):
+    columns = np.array(list(labels), object)[:, None], np.array(list(labels.values()), np.uint8)[:, None]
+    scipy.io.savemat(path, dict(zip(("file_list", "labels"), columns, strict=True)))
+
+
+def write_dogs(root, classes=(2, 7, 120)):
+    """Image 0 of each class trains, and image 1 tests."""
+    for index, split in enumerate(("train", "test")):
+        labels = {f"n{label:08}-Dog_{label}/n{label:08}_{index}.jpg": label for label in classes}
+        for name, label in labels.items():
+            write(root / "Images" / name, jpeg(10 * label + index))
+            write(root / "Annotation" / name.removesuffix(".jpg"), dogs_xml((10, 0, 59, 39)))
+        write_dogs_list(root / f"{split}_list.mat", labels)
     return root
 
 

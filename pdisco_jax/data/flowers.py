@@ -1,13 +1,13 @@
 """Oxford Flowers-102. Its files have no class names, so a class is named by its label, from 1."""
 
 import functools
-import io
 
 import numpy as np
 from etils import epath
 
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
+from pdisco_jax.data.matlab import variables_of
 from pdisco_jax.errors import UserError
 
 
@@ -39,13 +39,8 @@ def read(root: epath.Path) -> Dataset:
 
 
 def _read_vectors(path: epath.Path, *names: str) -> list[np.ndarray]:
-    import scipy.io
-
-    try:
-        variables = scipy.io.loadmat(io.BytesIO(path.read_bytes()))
+    with variables_of(path) as variables:
         return [variables[name].ravel().astype(int) for name in names]
-    except Exception as error:  # SciPy reports a damaged file through many types.
-        raise UserError(f"Cannot read {path} ({error}). Restore the official file.") from error
 
 
 def _read_mask(path: epath.Path) -> np.ndarray:

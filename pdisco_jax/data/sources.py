@@ -6,7 +6,7 @@ from collections.abc import Callable
 from etils import epath
 from ml_collections import ConfigDict
 
-from pdisco_jax.data import birds, creatures, downloads, flowers, folders, part_imagenet, tfds
+from pdisco_jax.data import birds, cars, creatures, dogs, downloads, flowers, folders, part_imagenet, tfds
 from pdisco_jax.data.dataset import Dataset
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path
@@ -24,6 +24,8 @@ LAYOUTS = (
     Layout("Flowers-102", ("jpg/image_?????.jpg",), flowers.read),
     Layout("PartImageNet OOD", ("train.json", "train/n????????"), part_imagenet.read_ood),
     Layout("PartImageNet Seg", ("annotations/*/*.json", "images"), part_imagenet.read_seg),
+    Layout("Stanford Cars", ("cars_train/?????.jpg",), cars.read),
+    Layout("Stanford Dogs", ("Images/n????????-*",), dogs.read),
     Layout("TFDS", ("dataset_info.json", "features.json"), tfds.read),
 )
 NEED_NO_FOLDER = ("creatures", "cub", "flowers")
