@@ -14,6 +14,7 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
+from pdisco_jax.cells import csv_text
 from pdisco_jax.data.photos import files_under, photos_among
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path, is_output, mark_as_output, refuse_existing
@@ -60,7 +61,7 @@ def predict_files(
             unread.append(path)
             return None
         return [
-            _as_text(str(path)),
+            csv_text(str(path)),
             *_describe(seen, model.class_names, out, photos[path] if pictures else None),
         ]
 
@@ -89,7 +90,7 @@ def _describe(seen: Seen, class_names: Sequence[str], out: epath.Path, name: str
     x, y, areas = _centroids_and_areas(np.asarray(mask), len(contributions))
     columns = maps[..., :-1].max(axis=(0, 1)), x * size[0], y * size[1], areas, contributions[:, best], shares
     numbers = ["" if np.isnan(value) else f"{value:.6g}" for value in np.column_stack(columns).ravel()]
-    cells = [_as_text(class_names[best]), f"{1 / np.exp(logits - logits[best]).sum():.6g}", *numbers]
+    cells = [csv_text(class_names[best]), f"{1 / np.exp(logits - logits[best]).sum():.6g}", *numbers]
     if name is None:
         return [*cells, "", ""]
 
@@ -114,8 +115,3 @@ def _centroids_and_areas(numbers: np.ndarray, parts: int) -> tuple[np.ndarray, n
         for index, side in zip((columns, rows), numbers.shape[::-1], strict=True)
     )
     return x, y, pixels / numbers.size
-
-
-def _as_text(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,38 @@
+"""Keeps a user's text as text in a CSV file, in Markdown and in LaTeX."""
+
+import re
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}  # which a preceding \\ would take as its own
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        "±": r"$\pm$",
+        "↑": r"$\uparrow$",
+        "↓": r"$\downarrow$",
+    }
+)
+
+
+def csv_text(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def markdown_text(text: str) -> str:
+    escaped = re.sub(r"[\\`*_\[\]<>|~&$#]", r"\\\g<0>", _on_one_line(text))
+    return re.sub(r"^(\d+(?=[.)]( |$))|(?=[-+]))", r"\1\\", escaped)  # or it would start a list
+
+
+def latex_text(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", _on_one_line(text).translate(_LATEX))  # two hyphens would make a dash
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
