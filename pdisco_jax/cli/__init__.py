@@ -6,12 +6,23 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pdisco_jax.cli import benchmark, convert, download, evaluate, export, options, predict, report, train
+from pdisco_jax.cli import (
+    benchmark,
+    convert,
+    download,
+    evaluate,
+    export,
+    options,
+    predict,
+    report,
+    sweep,
+    train,
+)
 from pdisco_jax.errors import UserError
 
 COMMANDS = {
     command.__name__.rpartition(".")[2]: command
-    for command in (train, evaluate, predict, report, convert, export, download, benchmark)
+    for command in (train, evaluate, predict, report, convert, export, download, sweep, benchmark)
 }
 _OUT_OF_MEMORY = (
     "A device ran out of memory. To train, set --config.train.remat=true or raise train.accumulation_steps. "
