@@ -13,11 +13,11 @@ from PIL import Image
 from pdisco_jax import hosts
 from pdisco_jax.data.dataset import across_classes
 from pdisco_jax.data.sources import open_configured
-from pdisco_jax.data.transforms import centre_square
+from pdisco_jax.data.transforms import View
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path, write_json
 from pdisco_jax.methods.pdiscoformer import losses
-from pdisco_jax.methods.pdiscoformer.warp import draw_warp, warp_back, warp_image
+from pdisco_jax.methods.pdiscoformer.warp import SHIFT, draw_warp, warp_back, warp_image
 from pdisco_jax.prediction.predictor import Predictor
 from pdisco_jax.report import overlays
 from pdisco_jax.report.curves import read_history
@@ -29,7 +29,6 @@ from pdisco_jax.weights.loading import load_model
 log = logging.getLogger(__name__)
 
 _SCORED = 48
-_PICTURED = 8
 
 
 def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) -> list[dict[str, Any]]:
@@ -41,8 +40,8 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
     split = "validation" if dataset.validation else "train"  # K is a setting, so test images stay out of it
     size = first.data.image_size
     examples = across_classes(dataset.split(split), _SCORED)
-    images = [centre_square(example.image.decode(size), size) for example in examples]
-    pictured = range(0, len(images), -(-len(images) // _PICTURED))
+    images = list(map(View(size, first.data.framing).plain, examples))
+    pictured = range(0, len(images), -(-len(images) // overlays.PICTURED))
 
     runs: list[dict[str, Any]] = []
     accuracy = f"{split}/top1"
@@ -54,7 +53,7 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
         usage = np.eye(maps.shape[-1], dtype=bool)[maps.argmax(-1)].any(axis=(1, 2))[:, :-1].mean(axis=0)
         scores = {
             "num_parts": config.model.num_parts,
-            f"{split}_top1": [row[accuracy] for row in read_history(folder) if accuracy in row][-1],
+            **{f"{split}_top1": row[accuracy] for row in read_history(folder) if accuracy in row},  # the last
             "equivariance": 100 * _equivariance(model, np.stack(images), maps),
             "mean_usage": 100 * float(usage.mean()),
             "least_usage": 100 * float(usage.min()),
@@ -74,7 +73,7 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
 def _equivariance(model: Predictor, pixels: np.ndarray, maps: np.ndarray) -> float:
     """One minus the paper's loss. Every model meets the same warps."""
     keys, size = jax.random.split(random_key(0, "evaluation"), len(pixels)), model.image_size
-    warps = jax.vmap(lambda key: draw_warp(key, size))(keys)
+    warps = jax.vmap(lambda key: draw_warp(key, SHIFT * size))(keys)
     grey = np.float32(115)  # about where normalised pixels are 0, which is what the loss fills with
     warped = jax.jit(jax.vmap(warp_image))(pixels - grey, warps) + grey
     moved = model.predict(np.asarray(warped).round().astype(np.uint8)).part_maps

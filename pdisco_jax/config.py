@@ -12,9 +12,22 @@ PATCH_SIZE = 14
 MAX_IMAGE_SIZE = 148 * PATCH_SIZE
 MAX_PARTS = 254
 
+# Where each method's class is, under `methods/`.
+METHODS = {
+    "pdiscoformer": "pdiscoformer.method:PDiscoFormer",
+    "prototypes": "prototypes.method:PartPrototypes",
+    "pdisconet": "baselines.pdisconet:PDiscoNet",
+    "pdisconet_resnet": "baselines.pdisconet:OriginalPDiscoNet",
+    "dino_kmeans": "baselines.dino_kmeans:DinoKMeans",
+    "huang": "baselines.huang:RegionGrouping",
+    "protopnet": "baselines.protopnet:ProtoPNet",
+    "tesnet": "baselines.tesnet:TesNet",
+    "evalprotopnet": "baselines.evalprotopnet:EvalProtoPNet",
+}
+
 
 def default_config() -> ConfigDict:
-    """The paper's recipe for its 224-pixel data sets."""
+    """PDiscoFormer's recipe for its 224-pixel data sets."""
     settings = {
         "seed": 0,
         "method": "pdiscoformer",
@@ -25,13 +38,22 @@ def default_config() -> ConfigDict:
             "train_on_validation": False,
             "validation_fraction": 0.0,  # of each class's training images, if there is no such split
             "repeat_small_classes": False,
+            "framing": "centre",
+            "normalise": True,
             "augment": True,
+            "augmentation": "turn",
+            "brightness": 0.0,
+            "passes": 1,  # over the images in an epoch
+            "cached_views": 0,  # of each training image; 0: a new one at each use
             "cache_gb": 4.0,  # of memory, for a frozen backbone's features
-            "threads": 0,  # 0: one for each core
+            "threads": 0,  # 0: threads or processes, to suit the machine
         },
         "model": {
             "backbone": "timm/vit_base_patch14_reg4_dinov2.lvd142m",
             "backbone_mode": "tokens",
+            "backbone_output": "final",
+            "inserted_blocks": 0,
+            "guide": "",  # a second, frozen backbone
             "num_parts": 8,
             "start": "random",
             "modulation": "layer_norm",
@@ -40,6 +62,9 @@ def default_config() -> ConfigDict:
             "hard_maps": False,
             "temperature": 1.0,
             "enlargement": 1,
+            "foreground": "principal",
+            "concepts": False,
+            "thumbnails": True,
             "precision": "auto",
             "attention": "auto",
         },
@@ -52,18 +77,42 @@ def default_config() -> ConfigDict:
             "entropy": 1.0,
             "total_variation": 1.0,
             "concentration": 0.0,
+            "contrast": 0.8,
+            "concepts": 1.0,
+            # The baselines'.
+            "shaping": 0.5,
+            "cluster": 0.8,
+            "separation": 0.08,
+            "sparsity": 1e-4,
+            "orthonormality": 1e-4,
+            "subspace": 1e-7,
+            "alignment": 0.5,
         },
         "optimizer": {
-            "rates": {"backbone": 1e-6, "prototypes": 1e-3, "classifier": 1e-2},  # at batch 16
+            "name": "adam",
+            "rates": {
+                "backbone": 1e-6,
+                "prototypes": 1e-3,
+                "modulation": 1e-2,
+                "classifier": 1e-2,
+                "adapter": 3e-3,
+            },
+            "reference_batch": 16,  # that the rates are for
             "schedule": "step",
-            "halve_every": 4,  # epochs
+            "drop_every": 4,  # epochs
+            "drop_to": 0.5,
+            "restarts": False,
             "warmup_epochs": 0.0,
             "weight_decay": 0.0,
-            "clip_norm": 2.0,
+            "l2": 0.0,
+            "clip_norm": 2.0,  # 0: no clipping
             "average_decay": 0.0,  # 0: no weight averaging
         },
         "train": {
             "epochs": 28,
+            "first_epochs": 0,  # of a method's stage before those
+            "project_after": 0,  # of those epochs; 0: never
+            "epochs_after_projection": 0,
             "batch_size": 128,
             "group_size": 32,
             "label_smoothing": 0.0,
@@ -87,6 +136,7 @@ FREE_TO_CHANGE = {
     "data.threads",
     "model.attention",
     "model.backbone",
+    "model.guide",
     "train.accumulation_steps",
     "train.checkpoint_every",
     "train.checkpoint_minutes",
@@ -97,23 +147,29 @@ FREE_TO_CHANGE = {
 }
 
 CHOICES = {
-    "method": ("pdiscoformer",),
+    "method": tuple(METHODS),
+    "data.framing": ("centre", "box"),
+    "data.augmentation": ("turn", "crop", "distort"),
+    "model.backbone_output": ("final", "keys", "stage3", "joined", "joined_at_corners"),
+    "model.foreground": ("principal", "rollout", "papr", "none"),
+    "optimizer.name": ("adam", "sgd"),
     "model.backbone_mode": ("tokens", "frozen", "full"),
     "model.start": ("random", "clustered"),
     "model.modulation": ("layer_norm", "scale", "none"),
     "model.precision": ("auto", "bfloat16", "float32"),
     "model.attention": ("auto", "cudnn", "pallas", "xla"),
-    "optimizer.schedule": ("step", "cosine"),
+    "optimizer.schedule": ("step", "cosine", "constant"),
 }
 _POSITIVE = {
     "data.image_size",
     "model.enlargement",
     "model.num_parts",
     "model.temperature",
-    "optimizer.clip_norm",
-    "optimizer.halve_every",
+    "data.passes",
+    "optimizer.drop_every",
+    "optimizer.drop_to",
+    "optimizer.reference_batch",
     "train.batch_size",
-    "train.epochs",
     "train.group_size",
     "train.log_every",
     "train.review_every",
@@ -122,6 +178,9 @@ _BELOW = {
     "seed": 2**32,
     "data.image_size": MAX_IMAGE_SIZE + 1,
     "data.validation_fraction": 1,
+    "data.brightness": 1,
+    "data.cached_views": 1001,
+    "data.passes": 1001,
     "model.enlargement": PATCH_SIZE + 1,
     "model.num_parts": MAX_PARTS + 1,
     "model.part_dropout": 1,
@@ -142,8 +201,16 @@ def flatten(settings: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Itera
 def check_config(config: ConfigDict) -> None:
     for key, value in flatten(config):
         check_setting(key, value)
-    _check_image_size(config.data.image_size)
-    if config.optimizer.warmup_epochs >= config.train.epochs:
+    check_image_size(config.data.image_size)
+    if (batch := config.train.batch_size) % (group := config.train.group_size):
+        raise UserError(f"train.batch_size ({batch}) must be a multiple of train.group_size ({group}).")
+    if config.data.cached_views and config.model.backbone_mode != "frozen":
+        raise UserError("data.cached_views needs model.backbone_mode=frozen.")
+    if config.optimizer.restarts and (
+        config.optimizer.schedule != "constant" or config.optimizer.warmup_epochs
+    ):
+        raise UserError("optimizer.restarts would restart the schedule too. Set it to false.")
+    if config.optimizer.warmup_epochs >= max(config.train.epochs, 1):
         raise UserError(f"optimizer.warmup_epochs must be less than train.epochs ({config.train.epochs}).")
 
 
@@ -161,7 +228,8 @@ def _check_range(key: str, value: float) -> None:
         raise UserError(f"{key} is {value}. It must be below {_BELOW[key]}.")
 
 
-def _check_image_size(size: int) -> None:
+def check_image_size(size: int) -> None:
+    check_setting("data.image_size", size)
     smallest = 4 * PATCH_SIZE  # the background loss needs more than the centre of a 3 x 3 filter
     if size % PATCH_SIZE or size < smallest:
         nearest = max(round(size / PATCH_SIZE) * PATCH_SIZE, smallest)

@@ -13,7 +13,9 @@ from pdisco_jax.errors import UserError
 
 BUNDLED = Path(__file__).parent / "configs"
 
-VARIANTS: dict[str, dict[str, Any]] = {
+Variants = dict[str, dict[str, Any]]
+
+_PDISCOFORMER: Variants = {
     # Parts from clustering a frozen backbone's features, which are computed once. See docs/fast-recipe.md.
     "fast": {
         "data.augment": False,
@@ -22,6 +24,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "model.enlargement": 4,
         "loss.equivariance": 0.0,
         "optimizer.rates.prototypes": 0.0,
+        "optimizer.rates.modulation": 0.03,
         "optimizer.rates.classifier": 0.03,
         "optimizer.schedule": "cosine",
         "train.batch_size": 32,
@@ -39,17 +42,40 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no_layer_norm": {"model.modulation": "none"},
     "no_part_dropout": {"model.part_dropout": 0.0},
     "no_gumbel": {"model.gumbel": False},
-    # Its Table 5.
-    "frozen": {"model.backbone_mode": "frozen"},
 }
+_PROTOTYPES: Variants = {
+    # See docs/prototypes.md.
+    "fast": {
+        "data.cached_views": 4,
+        "data.passes": 4,
+    },
+    # The supplement's Table 3.
+    "no_foreground": {"model.foreground": "none"},
+    "papr": {"model.foreground": "papr", "model.guide": "timm/resnet18.tv_in1k"},
+    "rollout": {"model.foreground": "rollout"},
+    "concepts": {"model.concepts": True, "optimizer.rates.classifier": 1e-2},
+}
+_ANY_METHOD: Variants = {
+    "frozen": {"model.backbone_mode": "frozen"},  # PDiscoFormer's Table 5
+    "cached": {"model.backbone_mode": "frozen", "data.cached_views": 4},
+}
+
+
+def variants_of(method: str) -> Variants:
+    return {"pdiscoformer": _PDISCOFORMER, "prototypes": _PROTOTYPES}.get(method, {}) | _ANY_METHOD
 
 
 def load_config(source: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """Loads a file or a bundled config. Variants follow a colon, with commas between them."""
     path, variants = _locate(source)
     config = _run(path)
+    known = variants_of(config.method)
     for variant in variants:
-        _override(config, VARIANTS[variant])
+        if variant not in known:
+            raise UserError(
+                f"There is no variant {variant!r} of {path.stem}. Choose from {', '.join(known)}."
+            )
+        _override(config, known[variant])
     _override(config, overrides or {})
     check_config(config)
     return config
@@ -65,13 +91,11 @@ def _locate(source: str) -> tuple[Path, list[str]]:
     name, _, listed = source.partition(":")
     path = Path(name).expanduser() if name.endswith(".py") else BUNDLED / f"{name}.py"
     if not path.is_file():
-        bundled = ", ".join(sorted(file.stem for file in BUNDLED.glob("*.py")))
+        bundled = ", ".join(
+            sorted(str(x.relative_to(BUNDLED).with_suffix("")) for x in BUNDLED.rglob("*.py"))
+        )
         raise UserError(f"There is no config {name}. Give a .py file or one of {bundled}.")
-    variants = listed.split(",") if listed else []
-    for variant in variants:
-        if variant not in VARIANTS:
-            raise UserError(f"There is no variant {variant!r}. Choose from {', '.join(VARIANTS)}.")
-    return path, variants
+    return path, listed.split(",") if listed else []
 
 
 def _run(path: Path) -> ConfigDict:

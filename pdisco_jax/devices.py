@@ -57,6 +57,13 @@ def per_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_spec
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
+def jit(function: Callable[..., Any], **options: Any) -> Any:
+    """For whole programs that hold a backbone."""
+    # XLA's own products take long to tune, and keep cuBLAS from fusing biases and GELU into its faster ones.
+    tuned = {"xla_gpu_enable_triton_gemm": False} if jax.default_backend() == "gpu" else None
+    return jax.jit(function, compiler_options=tuned, **options)
+
+
 def place(tree: Any, mesh: Mesh, spec: PartitionSpec = REPLICATED) -> Any:
     """With several hosts, each gives its own share of what is laid over devices."""
     sharding = NamedSharding(mesh, spec)

@@ -8,20 +8,25 @@ from jaxtyping import Array, Float
 def enlarge(
     squares: Float[Array, "batch side side channels"], size: int, align_corners: bool = False
 ) -> Float[Array, "batch size size channels"]:
-    weights = bilinear(squares.shape[1], size, align_corners)
+    return resize(squares, bilinear(squares.shape[1], size, align_corners))
+
+
+def resize(
+    squares: Float[Array, "batch side side channels"], weights: Float[np.ndarray, "size side"]
+) -> Float[Array, "batch size size channels"]:
     return jnp.einsum("yh,bhwk,xw->byxk", weights, squares, weights, precision="highest")
 
 
 def bilinear(size_in: int, size_out: int, align_corners: bool = False) -> np.ndarray:
-    source = np.linspace(0, size_in - 1, size_out) if align_corners else _centres(size_in, size_out)
+    source = _sources(size_in, size_out, align_corners)
     distance = np.abs(source.clip(0, size_in - 1)[:, None] - np.arange(size_in))
     return np.maximum(1 - distance, 0).astype(np.float32)
 
 
-def bicubic(size_in: int, size_out: int) -> np.ndarray:
+def bicubic(size_in: int, size_out: int, align_corners: bool = False) -> np.ndarray:
     """Keys' kernel with a = -0.75, replicated edges and no antialiasing."""
     a = -0.75
-    source = _centres(size_in, size_out)[:, None]
+    source = _sources(size_in, size_out, align_corners)[:, None]
     taps = np.floor(source) + np.arange(-1, 3)
     x = np.abs(source - taps)
     weights = np.where(x <= 1, (a + 2) * x**3 - (a + 3) * x**2 + 1, a * (x**3 - 5 * x**2 + 8 * x - 4))
@@ -29,5 +34,7 @@ def bicubic(size_in: int, size_out: int) -> np.ndarray:
     return np.einsum("ot,oti->oi", weights, reads).astype(np.float32)
 
 
-def _centres(size_in: int, size_out: int) -> np.ndarray:
+def _sources(size_in: int, size_out: int, align_corners: bool) -> np.ndarray:
+    if align_corners:
+        return np.linspace(0, size_in - 1, size_out)
     return (np.arange(size_out) + 0.5) * size_in / size_out - 0.5

@@ -1,11 +1,12 @@
 """A whole run: from a config to a model and its scores."""
 
-import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 from PIL import Image
@@ -14,29 +15,30 @@ from pdisco_jax import devices, hosts
 from pdisco_jax.config import check_config
 from pdisco_jax.data.dataset import Dataset, Example, across_classes, with_small_classes_repeated
 from pdisco_jax.data.sources import open_configured
-from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.errors import UserError, some_of
-from pdisco_jax.files import as_path, atomically, write_json
+from pdisco_jax.files import absolute, as_path, atomically, write_json
 from pdisco_jax.methods import make_method
-from pdisco_jax.methods.base import Params
+from pdisco_jax.methods.base import Method, Task
+from pdisco_jax.methods.network import Params, within
 from pdisco_jax.report import overlays
 from pdisco_jax.report.curves import read_curves
+from pdisco_jax.report.explanations import Explainer
 from pdisco_jax.report.findings import Findings
 from pdisco_jax.report.monitor import Monitor
 from pdisco_jax.report.pages import REPORT_FILE, write_report
-from pdisco_jax.training import run_folder
+from pdisco_jax.training import nearest, run_folder
 from pdisco_jax.training.checkpoints import Checkpoints
 from pdisco_jax.training.evaluation import Evaluator
+from pdisco_jax.training.forward import Forward
 from pdisco_jax.training.loop import Trainer
 from pdisco_jax.training.preparation import prepare
 from pdisco_jax.training.step import BatchPlan, random_key
-from pdisco_jax.weights import dinov2
-from pdisco_jax.weights.loading import Backbone, load_backbone
+from pdisco_jax.weights.exemplars import EXEMPLARS_FILE, Exemplars
+from pdisco_jax.weights.loading import load_backbone
 from pdisco_jax.weights.model import MODEL_FOLDER, Model, save_model
 
 log = logging.getLogger(__name__)
 
-_PICTURED = 8
 _FEWEST_STEPS = 8  # in an epoch whose small classes are repeated
 
 
@@ -53,37 +55,64 @@ def train_and_evaluate(
     dataset = dataset or open_configured(config.data)
     _check_data(dataset, config)
     backbone = load_backbone(config.model.backbone)
-    with run_folder.claimed(workdir, config, backbone.params, dataset) as out:
+    guide = load_backbone(config.model.guide).resized(config.data.image_size) if config.model.guide else None
+    guiding = {name.replace("backbone/", "guide/"): x for name, x in guide.params.items()} if guide else {}
+    with run_folder.claimed(workdir, config, backbone.params | guiding, dataset) as out:
+        devices.keep_compiled_programs()
+        spec, params = backbone.fitted_to(config)
+        method = make_method(
+            config, spec, Task(dataset.class_names, dataset.read_concepts, guide and guide.spec)
+        )
+        plan = plan.suited_to(method)
         classes = f"{len(dataset.class_names)} classes ({some_of(map(repr, dataset.class_names), 3)})"
         log.info("Training on %d images of %s.", len(dataset.train), classes)
         log.info("Devices: %s. Run folder: %s.", devices.describe(plan.mesh), workdir)
         with Checkpoints(workdir / "checkpoints") as checkpoints:
-            return _run(config, plan, dataset, backbone, checkpoints, out)
+            return _run(method, params | guiding, dataset, plan, checkpoints, out)
 
 
 def _run(
-    config: ConfigDict,
-    plan: BatchPlan,
+    method: Method,
+    params: Params,
     dataset: Dataset,
-    backbone: Backbone,
+    plan: BatchPlan,
     checkpoints: Checkpoints,
     out: epath.Path,
 ) -> dict[str, Any]:
-    devices.keep_compiled_programs()
-    spec, params = dinov2.resize(*backbone, config.data.image_size)
-    method = make_method(config, spec, len(dataset.class_names))
-    params |= method.network.init_head(random_key(config.seed, "head"))
-    evaluator = Evaluator(method.network, Normalisation(), plan.mesh)
+    config, network = method.config, method.network
+    params = params | network.init_head(random_key(config.seed, "head"))
     dataset, params = prepare(method, params, dataset, plan.mesh, resuming=checkpoints.exist())
-    trainer = Trainer(method, params, _epoch(dataset, config), plan, checkpoints)
-    _train(trainer, evaluator, dataset, config, out)
+    forward = Forward(network, plan.mesh)
+    project = functools.partial(nearest.projected, forward, dataset.train)
+    trainer = Trainer(method, params, _epoch(dataset, config), plan, checkpoints, project)
+    _train(trainer, evaluator := Evaluator(forward, dataset), config, out)
 
+    has_exemplars = network.head.parts_per_class and config.model.thumbnails
+    exemplars = nearest.find_exemplars(forward, trainer.params, dataset.train) if has_exemplars else {}
     if hosts.is_leader() and not (out / MODEL_FOLDER).exists():
-        params |= jax.device_get(trainer.trained)
-        marks = frozenset(example.image.mark for example in dataset.train)
-        model = Model(config.method, spec, method.network.head, params, dataset.class_names, trained_on=marks)
-        save_model(model, out / MODEL_FOLDER)
-    return _conclude(evaluator, trainer.params, dataset, out)
+        _save(method, params | jax.device_get(trainer.trained), dataset, exemplars, out / MODEL_FOLDER)
+    return _conclude(evaluator, trainer.params, Explainer(network.head, exemplars), out)
+
+
+def _save(method: Method, params: Params, dataset: Dataset, exemplars: Exemplars, folder: epath.Path) -> None:
+    network = method.network
+    model = Model(
+        method.config.method,
+        network.backbone.spec,
+        network.head,
+        within("backbone", params) | within("head", params),
+        dataset.class_names,
+        network.normalisation,
+        network.framing,
+        exemplars,
+        trained_on=frozenset(example.image.mark for example in dataset.train),
+    )
+    save_model(model, folder)
+    if exemplars:
+        log.info(
+            "%s and the report hold thumbnails of training photos. model.thumbnails=false leaves them out.",
+            folder / EXEMPLARS_FILE,
+        )
 
 
 def _check_data(dataset: Dataset, config: ConfigDict) -> None:
@@ -101,18 +130,25 @@ def _check_data(dataset: Dataset, config: ConfigDict) -> None:
 
 
 def _epoch(dataset: Dataset, config: ConfigDict) -> Sequence[Example]:
-    if not config.data.repeat_small_classes:
-        return dataset.train
-    return with_small_classes_repeated(dataset.train, at_least=_FEWEST_STEPS * config.train.batch_size)
+    examples, passes = list(dataset.train), config.data.passes
+    if config.data.repeat_small_classes:
+        examples = with_small_classes_repeated(
+            examples, at_least=-(-_FEWEST_STEPS * config.train.batch_size // passes)
+        )
+    return examples * passes
 
 
-def _conclude(evaluator: Evaluator, params: Params, dataset: Dataset, workdir: epath.Path) -> dict[str, Any]:
-    findings = Findings(examples := dataset.split(dataset.scored_split))
-    scores = evaluator.evaluate(params, dataset, dataset.scored_split, findings)
+def _conclude(
+    evaluator: Evaluator, params: Params, explainer: Explainer, workdir: epath.Path
+) -> dict[str, Any]:
+    dataset, forward = evaluator.dataset, evaluator.forward
+    examples = dataset.split(dataset.scored_split)
+    findings = Findings(examples, explainer, forward.network.framing)
+    scores = evaluator.evaluate(params, dataset.scored_split, findings)
     write_json(workdir / "metrics.json", scores)
     with atomically(workdir / "parts.png") as draft:
-        draft.write_bytes(overlays.encoded(_picture(evaluator, params, examples), "PNG"))
-    title = workdir.resolve().name
+        draft.write_bytes(overlays.encoded(_picture(forward, params, examples), "PNG"))
+    title = absolute(workdir).name
     write_report(workdir / REPORT_FILE, title, scores, findings, dataset.class_names, read_curves(workdir))
     for warning in findings.warnings():
         log.warning("%s", warning)
@@ -120,10 +156,8 @@ def _conclude(evaluator: Evaluator, params: Params, dataset: Dataset, workdir: e
     return scores
 
 
-def _train(
-    trainer: Trainer, evaluator: Evaluator, dataset: Dataset, config: ConfigDict, workdir: epath.Path
-) -> None:
-    steps = range(trainer.first_step, trainer.total_steps)
+def _train(trainer: Trainer, evaluator: Evaluator, config: ConfigDict, workdir: epath.Path) -> None:
+    steps, dataset = range(trainer.first_step, trainer.total_steps), evaluator.dataset
     if steps.start:
         log.info("Resuming after step %d of %d.", steps.start, steps.stop)
     with Monitor(workdir, steps, trainer.steps_per_epoch, config.train.batch_size) as monitor:
@@ -131,14 +165,13 @@ def _train(
             monitor.step_done(step, logged)
             if for_review:
                 pictured = dataset.validation or dataset.train
-                monitor.picture(step, "parts", _picture(evaluator, trainer.params, pictured))
+                monitor.picture(step, "parts", _picture(evaluator.forward, trainer.params, pictured))
             if for_review and dataset.validation:
-                # Keypoint error needs a pass over the training images, so it waits for the end.
-                without_training = dataclasses.replace(dataset, train=())
-                monitor.validated(step, evaluator.evaluate(trainer.params, without_training, "validation"))
+                monitor.validated(step, evaluator.evaluate(trainer.params, "validation", brief=True))
 
 
-def _picture(evaluator: Evaluator, params: Params, examples: Sequence[Example]) -> Image.Image:
+def _picture(forward: Forward, params: Params, examples: Sequence[Example]) -> Image.Image:
     """The parts of a few examples from across the classes."""
-    chosen = across_classes(examples, _PICTURED)
-    return overlays.contact_sheet([overlays.tile_of(x.image) for x in chosen], evaluator.maps(params, chosen))
+    chosen = across_classes(examples, overlays.PICTURED)
+    maps = np.stack([seen.predicted.maps for seen in forward.each(params, chosen)])
+    return overlays.contact_sheet([overlays.tile_of(x, forward.network.framing) for x in chosen], maps)

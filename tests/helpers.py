@@ -14,8 +14,9 @@ from pdisco_jax import devices
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.backbones.vit import ViT
 from pdisco_jax.config import default_config
+from pdisco_jax.methods.base import Task
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
-from pdisco_jax.training.step import BY_PASS, BatchPlan, gradients, split_params
+from pdisco_jax.training.step import BY_PASS, BatchPlan, gradients, initial_state, make_step, split_params
 from pdisco_jax.weights import authors, dinov2
 from pdisco_jax.weights.loading import load_model
 from pdisco_jax.weights.tensors import locate, read_tensors
@@ -77,7 +78,19 @@ def make_config(settings):
 
 def method_for(model, settings, compute=None, method_type=PDiscoFormer):
     config = make_config({"model.num_parts": model.head.num_parts} | settings)
-    return method_type(config, ViT(model.backbone, compute or Compute()), model.head.num_classes)
+    return method_type(config, ViT(model.backbone, compute or Compute()), task_of(model.head.num_classes))
+
+
+def task_of(num_classes):
+    return Task([str(label) for label in range(num_classes)])
+
+
+def step_for(method, params, stage=None):
+    """The last stage's step, or another's, with the state and the frozen parameters that it starts from."""
+    plan = BatchPlan.of(method.config.train).suited_to(method)
+    trained, frozen = split_params(method, params)
+    step = make_step(method, stage or method.stages()[-1], 10, plan.mesh)
+    return step, initial_state(method, trained, plan.mesh), frozen, plan
 
 
 def random_batch(model, size, seed=0):
@@ -88,14 +101,22 @@ def random_batch(model, size, seed=0):
     }
 
 
-def sharded_gradients(method, params, batch):
-    """The step's own gradients before clipping, and its logged values."""
-    plan = BatchPlan.of(method.config.train)
+def sharded_gradients(method, params, batch, stage=None):
+    """The step's own gradients before clipping, and its logged values with its unlearnt parameters."""
+    plan = BatchPlan.of(method.config.train).suited_to(method)
     trained, frozen = split_params(method, params)
     specs = (devices.REPLICATED, devices.REPLICATED, BY_PASS, devices.REPLICATED)
-    function = devices.per_device(functools.partial(gradients, method), plan.mesh, specs, devices.REPLICATED)
+    function = devices.per_device(
+        functools.partial(gradients, method, stage or method.stages()[-1]),
+        plan.mesh,
+        specs,
+        devices.REPLICATED,
+    )
     frozen = method.network.cast_for_products(frozen)
-    return jax.device_get(jax.jit(function)(trained, frozen, plan.place(batch), jax.random.key(0)))
+    grads, logged, updates = jax.device_get(
+        jax.jit(function)(trained, frozen, plan.place(batch), jax.random.key(0))
+    )
+    return grads, logged | updates
 
 
 def interpreted_tpu_kernel():

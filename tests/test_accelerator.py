@@ -1,10 +1,13 @@
 """What only a GPU or a TPU can show. These need no data and no network."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 from pdisco_jax.backbones.compute import Compute, choose_compute
+from pdisco_jax.backbones.vit import SIZES
 from pdisco_jax.run import train_and_evaluate
 from tests.helpers import (
     assert_trees_close,
@@ -20,10 +23,10 @@ from tests.methods.test_pdiscoformer_oracle import BATCH, ORACLE, SETTINGS, With
 pytestmark = pytest.mark.accelerator
 
 
-@pytest.mark.parametrize(("tokens", "heads"), [(261, 6), (261, 12), (1374, 12)])
-def test_the_fused_kernel_passes_its_check(tokens, heads):
+@pytest.mark.parametrize(("size", "grid"), [("small", 16), ("base", 16), ("base", 37)])
+def test_the_fused_kernel_passes_its_check(size, grid):
     expected = {"gpu": "cudnn", "tpu": "pallas"}[jax.default_backend()]
-    assert choose_compute("auto", "auto", tokens=tokens, heads=heads) == Compute("bfloat16", expected)
+    assert choose_compute(dataclasses.replace(SIZES[size], grid=grid)) == Compute("bfloat16", expected)
 
 
 def test_float32_gives_the_authors_losses():
@@ -37,7 +40,7 @@ def test_float32_gives_the_authors_losses():
 def test_the_tuned_step_on_all_devices_follows_float32_on_one(image_size):
     model, batch_size = tiny_model(image_size), 2 * jax.device_count()
     settings, batch = {"train.batch_size": batch_size, "train.group_size": 2}, random_batch(model, batch_size)
-    tuned = choose_compute("auto", "auto", tokens=model.backbone.tokens, heads=model.backbone.heads)
+    tuned = choose_compute(model.backbone)
     grads, _ = sharded_gradients(method_for(model, settings, tuned), model.params, batch)
     exact, _ = sharded_gradients(method_for(model, settings | {"train.num_devices": 1}), model.params, batch)
     assert min(cosine(grads[name], exact[name]) for name in exact) > 0.99

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from pdisco_jax.config import default_config, flatten
-from pdisco_jax.config_files import VARIANTS, default_workdir, load_config
+from pdisco_jax.config import METHODS, default_config, flatten
+from pdisco_jax.config_files import default_workdir, load_config, variants_of
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,7 +26,9 @@ def test_a_plain_config_is_the_papers_recipe(name, size, batch, group):
     assert load_config(str(ROOT / f"configs/{name}.py")) == config
 
 
-@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "fast"])
+@pytest.mark.parametrize(
+    "variant", [name for name in variants_of("pdiscoformer") if name not in ("fast", "cached")]
+)
 def test_an_ablation_changes_one_setting(variant):
     assert len(set(flatten(load_config(f"cub:{variant}"))) - set(flatten(load_config("cub")))) == 1
 
@@ -41,4 +43,5 @@ def test_overrides_come_after_variants_and_name_the_run():
 
 def test_the_docs_list_every_setting_and_variant():
     documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text()))
-    assert {key for key, _ in flatten(default_config())} | VARIANTS.keys() <= documented
+    variants = {name for method in METHODS for name in variants_of(method)}
+    assert {key for key, _ in flatten(default_config())} | variants | METHODS.keys() <= documented

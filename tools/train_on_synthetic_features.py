@@ -22,29 +22,33 @@ from pdisco_jax.config_files import load_config
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile
 from pdisco_jax.methods import make_method
+from pdisco_jax.methods.base import Task
 from pdisco_jax.training import preparation
 from pdisco_jax.training.checkpoints import Checkpoints
-from pdisco_jax.training.encoder import Encoder
+from pdisco_jax.training.encoder import Encoder, Encoding
 from pdisco_jax.training.loop import Trainer
 from pdisco_jax.training.step import BatchPlan, random_key
 
 
 class SyntheticEncoder(Encoder):
-    def encode(self, examples: Sequence[Example]) -> Iterator[np.void]:
-        rng, records = np.random.default_rng(0), np.zeros(16, self.record)
+    def encode(self, encoding: Encoding, examples: Sequence[Example]) -> Iterator[np.void]:
+        rng, records = np.random.default_rng(0), np.zeros(16, self.record(encoding))
         is_object = np.zeros(records["attention"].shape[1:], bool)
         is_object[8:-8, 8:-8] = True
         records["tokens"] = rng.normal(is_object[..., None], 1, records["tokens"].shape)
         records["attention"], records["likeness"] = 0.5 + 2 * is_object, 0.5 * is_object
         return (records[index % len(records)] for index in range(len(examples)))
 
-    def seconds_per_image(self, examples: Sequence[Example]) -> float:
+    def seconds_per_view(self, encoding: Encoding, examples: Sequence[Example]) -> float:
         return np.inf  # so that the cache spills, and does not recompute
 
 
 def train(images: int, folder: str) -> None:
     config = load_config("cub:fast", {"train.epochs": 1})
-    method, plan = make_method(config, SIZES["base"], num_classes=200), BatchPlan.of(config.train)
+    method, plan = (
+        make_method(config, SIZES["base"], Task(list(map(str, range(200))))),
+        BatchPlan.of(config.train),
+    )
     examples = [Example(str(n), n % 200, ImageFile(str(n), str(n).encode)) for n in range(images)]
     dataset, params = Dataset("synthetic", (), examples), method.network.init(random_key(0, "head"))
     with mock.patch.object(preparation, "Encoder", SyntheticEncoder):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +28,17 @@ class Compute:
     in_pieces: bool = False
 
 
+class Shape(Protocol):
+    """Of a backbone's attention. With no heads, it has none."""
+
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def heads(self) -> int: ...
+
+
 def choose_compute(
-    precision: str, attention: str, *, tokens: int, heads: int, remat: bool = False
+    shape: Shape, precision: str = "auto", attention: str = "auto", remat: bool = False
 ) -> Compute:
     """Resolves the `auto` settings for sequences of this shape, and logs the choice."""
     check_setting("model.precision", precision)
@@ -37,13 +47,13 @@ def choose_compute(
     if precision == "auto":
         precision = "float32" if platform == "cpu" else "bfloat16"
     fused = {"gpu": "cudnn", "tpu": "pallas"}.get(platform, "xla") if precision == "bfloat16" else "xla"
-    kernel = fused if attention == "auto" else attention
-    if kernel != "xla" and (fault := find_fault(KERNELS[kernel], precision, tokens, heads)):
+    kernel = "xla" if not shape.heads else fused if attention == "auto" else attention
+    if kernel != "xla" and (fault := find_fault(KERNELS[kernel], precision, shape.tokens, shape.heads)):
         if attention != "auto":
             raise UserError(f"{kernel} attention does not work here: {fault}. Use attention=auto.")
         log.warning("Not using %s attention: %s.", kernel, fault)
         kernel = "xla"
-    log.info("Precision: %s. Attention: %s.", precision, kernel)
+    log.info("Precision: %s.%s", precision, f" Attention: {kernel}." if shape.heads else "")
     return Compute(precision, kernel, remat, in_pieces=platform == "cpu")
 
 

@@ -16,3 +16,8 @@ def training(spec: ViTSpec) -> int:
     """Two views. With frozen weights, the backward pass repeats the products once and attention twice."""
     products, attention = _products_and_attention(spec)
     return 2 * (2 * products + 3 * attention)
+
+
+def fitting(spec: ViTSpec) -> int:
+    """Part prototypes' second stage: one view, and a backward pass through the last block and its weights."""
+    return forward(spec) + 2 * forward(spec) // spec.depth

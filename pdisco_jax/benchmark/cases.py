@@ -1,8 +1,10 @@
 """What is measured. Each case runs the product's own code, and gives rows of results."""
 
+import contextlib
 import dataclasses
 import functools
 import io
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -17,17 +19,17 @@ from pdisco_jax import devices
 from pdisco_jax.backbones.vit import ViTSpec
 from pdisco_jax.benchmark import arithmetic
 from pdisco_jax.benchmark.timing import Clock, compile_timed, spread
+from pdisco_jax.config_files import load_config
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.images import ImageFile
 from pdisco_jax.data.pipeline import training_batches
-from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.methods import make_method
-from pdisco_jax.methods.base import Method, Params
+from pdisco_jax.methods.base import Method, Task
+from pdisco_jax.methods.network import Params
+from pdisco_jax.training.batching import default_batch_size
 from pdisco_jax.training.checkpoints import Checkpoints
-from pdisco_jax.training.evaluation import Evaluator
-from pdisco_jax.training.inference import default_batch_size
+from pdisco_jax.training.forward import Forward
 from pdisco_jax.training.loop import Trainer
-from pdisco_jax.training.optimizer import make_optimizer
 from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
 
 Row = dict[str, Any]
@@ -49,7 +51,7 @@ class Bench:
 
     @functools.cached_property
     def method(self) -> Method:
-        return make_method(self.config, self.spec, _CLASSES)
+        return make_method(self.config, self.spec, Task(list(map(str, range(_CLASSES)))))
 
     @functools.cached_property
     def params(self) -> Params:
@@ -63,48 +65,68 @@ class Bench:
         side = self.spec.image_size
         return np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
 
-    def batches(self, steps: range) -> Iterator[dict[str, Any]]:
-        size, batch_size = self.spec.image_size, self.config.train.batch_size
-        return training_batches(_photos(batch_size), size=size, batch_size=batch_size, seed=0, steps=steps)
-
 
 def train_step(bench: Bench) -> Iterator[Row]:
+    row = _step(bench)
+    bench.step_seconds = row["batch_size"] / row["fastest"]
+    yield row | {"flops": arithmetic.training(bench.spec)}
+
+
+def prototypes_step(bench: Bench) -> Iterator[Row]:
+    """The second stage of part prototypes, from pixels."""
+    config = load_config(
+        "prototypes_cub", {f"model.{x}": bench.config.model[x] for x in ("precision", "attention")}
+    )
+    config.train.update(
+        {x: bench.config.train[x] for x in ("batch_size", "num_devices", "remat")}, accumulation_steps=1
+    )
+    spec = dataclasses.replace(bench.spec, depth=bench.spec.depth + 1, inserted=1)
+    yield _step(Bench(config, spec, bench.clock)) | {"flops": arithmetic.fitting(spec)}
+
+
+def _step(bench: Bench) -> Row:
     method, plan, size = bench.method, bench.plan, bench.config.train.batch_size
-    optimizer = make_optimizer(method, steps_per_epoch=1000)
     trained, frozen = split_params(method, bench.params)
     frozen = devices.place(method.network.cast_for_products(frozen), plan.mesh)
-    state = initial_state(method, optimizer, trained, plan.mesh)
+    state = initial_state(method, trained, plan.mesh)
     batch = plan.place({"image": bench.pixels(size), "label": np.arange(size, dtype=np.int32) % _CLASSES})
-    program, costs = compile_timed(make_step(method, optimizer, plan.mesh), state, frozen, batch)
+    program, costs = compile_timed(
+        make_step(method, method.stages()[-1], 1000, plan.mesh), state, frozen, batch
+    )
 
     def step() -> Any:
         nonlocal state
         state, metrics = program(state, frozen, batch)
         return metrics
 
-    rates = bench.clock.rates(step, size)
-    bench.step_seconds = size / max(rates)
-    yield {"batch_size": size, "flops": arithmetic.training(bench.spec), **spread(rates), **costs}
+    return {"batch_size": size, **spread(bench.clock.rates(step, size)), **costs}
 
 
 def inference(bench: Bench) -> Iterator[Row]:
     """One image a device, and then evaluation's batch."""
     network, mesh = bench.method.network, bench.plan.mesh
     params = devices.place(network.cast_for_products(bench.params), mesh)
-    forward = Evaluator(network, Normalisation(), mesh).forward
+    forward = Forward(network, mesh).program
     for size in sorted({mesh.size, default_batch_size(bench.spec, mesh)}):
-        inputs = params, devices.place({"image": bench.pixels(size)}, mesh, devices.BY_IMAGE), np.int32(0)
-        program, costs = compile_timed(forward, *inputs, True)
-        rates = bench.clock.rates(functools.partial(program, *inputs), size)
+        batch = devices.place({"image": bench.pixels(size), "index": np.arange(size)}, mesh, devices.BY_IMAGE)
+        split, noisy = devices.place((np.int32(0), np.False_), mesh)
+        program, costs = compile_timed(forward, params, split, True, batch, noisy)
+        rates = bench.clock.rates(functools.partial(program, params, split, batch, noisy), size)
         yield {"batch_size": size, "flops": arithmetic.forward(bench.spec), **spread(rates), **costs}
 
 
 def pipeline(bench: Bench) -> Iterator[Row]:
     """Decoding and augmenting on all cores, with no model."""
-    size, batches = bench.config.train.batch_size, bench.batches(range(10**9))
-    next(batches)  # starts the threads
-    several = 8  # so that what was read ahead is a small part
-    rates = bench.clock.rates(lambda: [len(next(batches)) for _ in range(several)], several * size)
+    size = bench.config.train.batch_size
+    several = 4 * (os.cpu_count() or 1)  # batches, so that what was read ahead is a small part
+    batches = training_batches(_photos(size), bench.method.view, batch_size=size, seed=0, steps=range(10**9))
+
+    def read() -> list[int]:
+        return [len(next(batches)) for _ in range(several)]
+
+    with contextlib.closing(batches):
+        read()  # starts the threads or processes
+        rates = bench.clock.rates(read, several * size)
     yield {"batch_size": size, **spread(rates)}
 
 
@@ -131,6 +153,7 @@ def _photos(count: int) -> list[Example]:
 
 CASES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "train": train_step,
+    "prototypes": prototypes_step,
     "inference": inference,
     "pipeline": pipeline,
     "epoch": epoch,

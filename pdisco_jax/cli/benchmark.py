@@ -7,7 +7,7 @@ from typing import Any
 
 from pdisco_jax.cli import options
 
-_CASES = ("train", "inference", "pipeline", "epoch")
+_CASES = ("train", "prototypes", "inference", "pipeline", "epoch")
 _HEADINGS = "case,ViT,pixels,devices,batch,images/s,spread,compile,memory,of peak"
 
 
@@ -56,7 +56,7 @@ def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:
             optional("share_of_product_rate", "{:.0%}"),
         ]
 
-    lines = ["".join(f"{cell:>10}" for cell in line) for line in (_HEADINGS.split(","), *map(cells, rows))]
+    lines = ["".join(f"{cell:>11}" for cell in line) for line in (_HEADINGS.split(","), *map(cells, rows))]
     peaks = {
         f"Peak: one device's {row['precision']} product, at {row['product_flops'] / 1e12:.2f} TFLOP/s."
         for row in rows

@@ -19,7 +19,8 @@ def run(args: argparse.Namespace) -> None:
     from pdisco_jax.weights.tensors import locate
 
     config = load_config(args.config, args.overrides)
-    print(locate(config.model.backbone))
+    for source in filter(None, (config.model.backbone, config.model.guide)):
+        print(locate(source))
     if config.data.dir:
         sources.open_dataset(config.data.dir)  # fetches what the folder lacks, such as a split list
         return

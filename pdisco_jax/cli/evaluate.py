@@ -7,6 +7,7 @@ from pdisco_jax.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
     options.add_scoring_arguments(parser)
     parser.add_argument(
         "--protocol",
@@ -15,7 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="published adds the authors' test-time noise and scores parts on unnormalised pixels",
     )
     parser.add_argument(
-        "--seed", type=options.whole_number, default=0, help="of the published protocol's noise"
+        "--seed",
+        type=options.whole_number,
+        default=0,
+        help="of the noise in stability and in the published protocol",
     )
     parser.add_argument(
         "--enlargement", type=options.count, help="of the part logits (default: the model's own)"

@@ -10,7 +10,7 @@ from pdisco_jax.errors import UserError
 
 CONFIG_HELP = "a .py file or a bundled name, with variants after a colon: cub, cub:frozen, configs/demo.py"
 MODEL_HELP = "a run, a model folder, a PyTorch checkpoint or a Hugging Face id"
-SCORING_OPTIONS = ("split", "num_devices", "precision", "attention")
+SCORING_OPTIONS = ("split", "framing", "num_devices", "precision", "attention")
 OVERRIDES_HELP = "Any setting can be given as --config.KEY=VALUE, such as --config.model.num_parts=16."
 
 
@@ -59,10 +59,14 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--data", metavar="DIR", required=True, help="a folder, or cub, flowers or creatures")
     parser.add_argument(
         "--split", choices=("test", "validation", "train"), help="(default: test, or else validation)"
+    )
+    parser.add_argument(
+        "--framing",
+        choices=CHOICES["data.framing"],
+        help="the centre square or the object's box (default: the model's own)",
     )
     add_device_options(parser)
 
@@ -71,7 +75,7 @@ def as_table(*columns: Mapping[str, Any]) -> str:
     def cell(value: Any) -> str:
         return f"{value:>11.2f}" if isinstance(value, float) else f"{value:>11}"
 
-    return "\n".join(f"{name:<16}" + "".join(cell(scores[name]) for scores in columns) for name in columns[0])
+    return "\n".join(f"{name:<18}" + "".join(cell(scores[name]) for scores in columns) for name in columns[0])
 
 
 def take_overrides(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:

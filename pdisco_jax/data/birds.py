@@ -1,15 +1,15 @@
 """CUB-200-2011 and NABirds, which share a layout."""
 
-import collections
 import functools
+import itertools
 
 import numpy as np
 from etils import epath
 
-from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.dataset import Concepts, Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
-from pdisco_jax.data.tables import Table, flag, in_id_order, number
-from pdisco_jax.errors import UserError
+from pdisco_jax.data.tables import Table, flag, in_id_order, number, read_text
+from pdisco_jax.errors import UserError, repeated
 from pdisco_jax.files import absolute
 
 
@@ -20,8 +20,8 @@ def read(root: epath.Path) -> Dataset:
     boxes = Table(root / "bounding_boxes.txt", number, number, number, number)
     ids = sorted(files, key=in_id_order)
     paths = {image: root / "images" / files[image] for image in ids}
-    if repeated := [name for name, count in collections.Counter(files.values()).items() if count > 1]:
-        raise UserError(f"{files.path} names {repeated[0]} twice, so it may be in both splits. Keep one row.")
+    if twice := repeated(files.values()):
+        raise UserError(f"{files.path} names {twice[0]} twice, so it may be in both splits. Keep one row.")
     require_files(list(paths.values()), files.path)
 
     # NABirds also lists its hierarchy's inner nodes, so the classes are those that have images.
@@ -47,7 +47,28 @@ def read(root: epath.Path) -> Dataset:
         tuple(names[class_id] for class_id in class_ids),
         train=[examples[image] for image in ids if is_train[image]],
         test=[examples[image] for image in ids if not is_train[image]],
+        read_concepts=functools.partial(_read_concepts, root, {x: names[x] for x in class_ids}),
     )
+
+
+def _read_concepts(root: epath.Path, class_names: dict[str, str]) -> Concepts:
+    """A class has an attribute that at least half of its annotators saw. Row i is class id i + 1."""
+    path = root / "attributes" / "class_attribute_labels_continuous.txt"
+    listings = [
+        x for x in (absolute(root).parent, root, root / "attributes") if (x / "attributes.txt").exists()
+    ]
+    if not (path.exists() and listings):
+        return {}
+    names = Table(listings[0] / "attributes.txt", str)
+    try:
+        percent = np.loadtxt(read_text(path).splitlines(), ndmin=2)
+        rows = np.stack([percent[int(class_id) - 1] for class_id in class_names])
+        columns = zip(sorted(names, key=in_id_order), rows.T, strict=True)
+        return {names[n]: frozenset(itertools.compress(class_names.values(), x >= 50)) for n, x in columns}
+    except (ValueError, IndexError):
+        raise UserError(
+            f"{path} needs a row for each class and a number for each attribute. Restore the official file."
+        ) from None
 
 
 def _read_keypoints(path: epath.Path, ids: list[str]) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -14,6 +14,9 @@ from pdisco_jax.data.images import ImageFile, digests
 from pdisco_jax.errors import UserError, some_of
 
 SPLITS = ("train", "validation", "test")
+
+# Each attribute's name, and the names of the classes that have it.
+Concepts = Mapping[str, frozenset[str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +30,13 @@ class Example:
     keypoints: np.ndarray | None = None  # a row of x, y, visible for each
     foreground: Callable[[], np.ndarray] | None = None  # boolean
     part_labels: Callable[[], np.ndarray] | None = None  # a category for each pixel
-    features: Callable[[], np.void] | None = None  # a frozen backbone's, of the test view
+    # A frozen backbone's features: of the "plain" test view, of it made "noisy", and of "training" views.
+    cached: Mapping[str, Sequence[Callable[[], np.void]]] = dataclasses.field(default_factory=dict)
+
+    def without_annotations(self, keep_keypoints: bool = False) -> Self:
+        """Saves reading them. The box stays, since it may frame the image."""
+        keypoints = self.keypoints if keep_keypoints else None
+        return dataclasses.replace(self, keypoints=keypoints, foreground=None, part_labels=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +47,7 @@ class Dataset:
     validation: Sequence[Example] = ()
     test: Sequence[Example] = ()
     num_part_labels: int = 0  # the background is the last of them
+    read_concepts: Callable[[], Concepts] = dict
 
     def split(self, name: str) -> Sequence[Example]:
         if not (examples := getattr(self, name)):
@@ -51,7 +61,15 @@ class Dataset:
     def fingerprint(self) -> str:
         """Tells one training set from another by its content, wherever its folder lies."""
         listing = [self.class_names, [example.label for example in self.train], digest_of_images(self.train)]
-        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+        boxes = [list(map(float, example.box)) for example in self.train if example.box is not None]
+        return hashlib.sha256(json.dumps([*listing, *boxes]).encode()).hexdigest()
+
+    def concept_table(self, names: Sequence[str]) -> np.ndarray | None:
+        """Which class has which of these concepts, if the data knows them all."""
+        concepts = self.read_concepts() if names else {}
+        if not names or not concepts.keys() >= set(names):
+            return None
+        return np.array([[label in concepts[name] for name in names] for label in self.class_names])
 
     def with_validation_in_training(self) -> Self:
         return dataclasses.replace(self, train=[*self.train, *self.validation], validation=())

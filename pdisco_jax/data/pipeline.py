@@ -1,97 +1,124 @@
-"""Batches of uint8 images, read ahead by grain's threads."""
+"""Batches of uint8 images or of their cached features, read ahead by grain."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import grain
 import numpy as np
 
 from pdisco_jax import hosts
+from pdisco_jax.data import workers
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.transforms import CentreCrop, augment, centre_square
+from pdisco_jax.data.transforms import View
 
+# An image is under "image", or its features are under "features".
 Batch = dict[str, Any]
 
 
 def training_batches(
     examples: Sequence[Example],
+    view: View,
     *,
-    size: int,
     batch_size: int,
     seed: int,
     steps: range,
     passes: int = 1,
-    augmented: bool = True,
     threads: int = 0,
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """A batch depends on the seed and its step alone, so a run resumes from a step number.
 
     A host reads its own share of each of the batch's `passes`.
     """
 
-    def view(example: Example, rng: np.random.Generator) -> Batch:
-        seen = (
-            {"image": augment(example.image.decode(size), size, rng)} if augmented else _plain(example, size)
-        )
-        return seen | {"label": np.int32(example.label)}
+    def draw(example: Example, rng: np.random.Generator) -> Batch:
+        if views := example.cached.get("training"):
+            return _features(views[int(rng.integers(len(views)))]()) | {"label": np.int32(example.label)}
+        return {"image": view.drawn(example, rng), "label": np.int32(example.label)}
 
-    stream = grain.MapDataset.source(examples).seed(seed).shuffle().repeat().random_map(view)
-    used_per_epoch = len(examples) // batch_size * batch_size
+    stream = grain.MapDataset.source(examples).seed(seed).shuffle().repeat().random_map(draw)
+    per_epoch, used_per_epoch = len(examples), len(examples) // batch_size * batch_size
 
     def read(position: int) -> Batch | None:
         epoch, index = divmod(position, used_per_epoch)  # passes over each epoch's partial batch
-        return stream[epoch * len(examples) + index]
+        return stream[epoch * per_epoch + index]
 
-    return _prefetch(read, steps, np.arange(batch_size).reshape(passes, -1), threads)
+    processes = (
+        0 if threads or examples[0].cached else workers.count(len(steps), batch_size, 3 * view.size**2)
+    )
+    return _prefetch(read, steps, np.arange(batch_size).reshape(passes, -1), threads, processes)
 
 
 def evaluation_batches(
-    examples: Sequence[Example], *, size: int, batch_size: int, threads: int = 0
+    examples: Sequence[Example], view: View, *, batch_size: int, noisy: bool = False
 ) -> Iterator[Batch]:
-    """Every example once, in order. The last batch is padded, and `valid` is False on the padding."""
+    """Every example's test view once, with its annotations.
+
+    Noise cannot be added to features, so with `noisy` a cached example also brings inputs for that pass.
+    """
+    return _in_order(lambda index: _annotated(examples[index], view, noisy), len(examples), batch_size)
+
+
+def view_batches(examples: Sequence[Example], view: View, *, each: int, batch_size: int) -> Iterator[Batch]:
+    """The pixels of `each` training views of every example, which no run's seed changes."""
 
     def read(index: int) -> Batch:
-        view = _test_view(examples[min(index, len(examples) - 1)], size)
-        return view | {"index": np.int32(index), "valid": np.bool_(index < len(examples))}
+        return {"image": view.drawn(examples[index // each], np.random.default_rng(index))}
 
-    return _prefetch(read, range(-(-len(examples) // batch_size)), np.arange(batch_size), threads)
-
-
-def _plain(example: Example, size: int) -> Batch:
-    """The test view's pixels or, where they are cached, its tokens."""
-    if example.features:
-        return {"tokens": example.features()["tokens"]}
-    return {"image": centre_square(example.image.decode(size), size)}
+    return _in_order(read, len(examples) * each, batch_size)
 
 
-def _test_view(example: Example, size: int) -> Batch:
-    view = _plain(example, size) | {"label": np.int32(example.label)}
-    if example.box is None and not (example.foreground or example.part_labels):
-        return view
-    crop = CentreCrop(*example.image.size(), size)
-    if example.box is not None:
-        view["box"] = crop.box(example.box)
-    if example.keypoints is not None:
-        view["keypoints"] = crop.keypoints(example.keypoints)
+def _in_order(read: Callable[[int], Batch], count: int, batch_size: int) -> Iterator[Batch]:
+    """The last batch is padded, and `valid` is False on the padding."""
+
+    def padded(index: int) -> Batch:
+        return read(min(index, count - 1)) | {"index": np.int32(index), "valid": np.bool_(index < count)}
+
+    return _prefetch(padded, range(-(-count // batch_size)), np.arange(batch_size))
+
+
+def _features(record: np.void) -> Batch:
+    return {"features": {name: record[name] for name in record.dtype.names or ()}}
+
+
+def _annotated(example: Example, view: View, noisy: bool) -> Batch:
+    def read(purpose: str) -> Batch:
+        return (
+            _features(example.cached[purpose][0]())
+            if purpose in example.cached
+            else {"image": view.plain(example)}
+        )
+
+    seen = read("plain") | {"label": np.int32(example.label)}
+    if noisy and example.cached:
+        seen["noisy"] = read("noisy")
+    if example.keypoints is None and not (example.foreground or example.part_labels):
+        return seen
+    crop = view.crop(*example.image.size(), example.box)
+    if example.keypoints is not None and example.box is not None:
+        seen |= {"keypoints": crop.keypoints(example.keypoints), "box": crop.box(example.box)}
     if example.foreground is not None:
-        view["foreground"] = crop.mask(example.foreground())
+        seen["foreground"] = crop.mask(example.foreground())
     if example.part_labels is not None:
-        view["part_labels"] = crop.mask(example.part_labels())
-    return view
+        seen["part_labels"] = crop.mask(example.part_labels())
+    return seen
 
 
 def _prefetch(
-    read: Callable[[int], Any], numbers: range, places: np.ndarray, threads: int
-) -> Iterator[Batch]:
+    read: Callable[[int], Any], numbers: range, places: np.ndarray, threads: int = 0, processes: int = 0
+) -> Generator[Batch, None, None]:
     """This host's share of the batches with these `numbers`. `read` takes a position in the whole stream."""
     own = hosts.own_share(places).ravel().tolist()
     batch_size = len(own)
     views = grain.MapDataset.range(numbers.start * batch_size, numbers.stop * batch_size).map(
         lambda index: read(index // batch_size * places.size + own[index % batch_size])
     )
-    threads = threads or min(os.cpu_count() or 1, 32)
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(2 * batch_size, threads))
-    with contextlib.closing(views.to_iter_dataset(options).batch(batch_size).__iter__()) as batches:
+    if processes:
+        batched = workers.spread(views.batch(batch_size), processes)
+    else:
+        threads = threads or min(os.cpu_count() or 1, workers.MOST_THREADS)
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(2 * batch_size, threads))
+        batched = views.to_iter_dataset(options).batch(batch_size)
+    with contextlib.closing(batched.__iter__()) as batches:
         yield from batches

@@ -29,7 +29,7 @@ class Table(dict[Any, Any]):
 
     def __init__(self, path: epath.Path, *columns: Column, ids: int = 1) -> None:
         self.path = path
-        for line_number, line in enumerate(_read_text(path).splitlines(), start=1):
+        for line_number, line in enumerate(read_text(path).splitlines(), start=1):
             if not (fields := line.strip().split(maxsplit=ids + len(columns) - 1)):
                 continue
             try:
@@ -52,7 +52,7 @@ def in_id_order(identifier: str) -> tuple[int, str]:
     return len(identifier), identifier
 
 
-def _read_text(path: epath.Path) -> str:
+def read_text(path: epath.Path) -> str:
     try:
         return read_annotations(path, _MAX_BYTES).decode("utf-8-sig")
     except FileNotFoundError:

@@ -1,12 +1,14 @@
-"""The paper's image geometry for training and for testing, and the normalisation that follows it."""
+"""The squares that a model sees of an image, with its annotations, and the normalisation that follows."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import jax
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance
+
+from pdisco_jax.data import augmentation
+from pdisco_jax.data.dataset import Example
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -28,23 +30,6 @@ UNNORMALISED = Normalisation((0.0,) * 3, (1.0,) * 3)
 def _resized(width: int, height: int, size: int) -> tuple[int, int]:
     short = min(width, height)
     return size * width // short, size * height // short
-
-
-def augment(image: Image.Image, size: int, rng: np.random.Generator) -> np.ndarray:
-    """Resizes, then flips, turns, shifts, scales and crops in one nearest-neighbour pass."""
-    image = image.resize(_resized(*image.size, size), Image.Resampling.BILINEAR)
-    extent = np.array(image.size)
-    flip = rng.choice([-1, 1])
-    angle = math.radians(rng.uniform(-90, 90))
-    shift = np.round(rng.uniform(-0.2, 0.2, 2) * extent)
-    scale = rng.uniform(0.8, 1.2)
-    corner = rng.integers(extent - size, endpoint=True)
-
-    cos, sin = math.cos(angle), math.sin(angle)
-    turn = np.array([[flip * cos, flip * sin], [-sin, cos]]) / scale
-    source_of_origin = extent / 2 + turn @ (corner - extent / 2 - shift)
-    matrix = np.column_stack([turn, source_of_origin])
-    return np.asarray(image.transform((size, size), Image.Transform.AFFINE, matrix.ravel().tolist()))
 
 
 class CentreCrop:
@@ -82,5 +67,69 @@ class CentreCrop:
         return mask[rows][:, columns]
 
 
-def centre_square(image: Image.Image, size: int) -> np.ndarray:
-    return CentreCrop(*image.size, size).image(image)
+class BoxCrop:
+    """The object's box, or else the whole image, squashed to a square. It has `CentreCrop`'s methods."""
+
+    def __init__(self, width: int, height: int, size: int, box: Sequence[float] | None = None) -> None:
+        self.size = size
+        self._corner, extent = np.reshape((0, 0, width, height) if box is None else box, (2, 2)).astype(int)
+        self._extent = np.maximum(extent, 1)
+        start = np.clip(self._corner, 0, (width - 1, height - 1))
+        self.edges = (*start.tolist(), *np.clip(self._corner + extent, start + 1, (width, height)).tolist())
+
+    def image(self, image: Image.Image) -> np.ndarray:
+        return np.asarray(image.crop(self.edges).resize((self.size,) * 2, Image.Resampling.BILINEAR))
+
+    def keypoints(self, keypoints: np.ndarray) -> np.ndarray:
+        """As the authors do, by the box as annotated, even where it overshoots the image."""
+        points = np.trunc(self.size * ((keypoints[:, :2] - self._corner) / self._extent))
+        return np.column_stack([points, keypoints[:, 2] > 0]).astype(np.float32)
+
+    def box(self, _: Sequence[float]) -> np.ndarray:
+        return np.array([0, 0, self.size, self.size], np.float32)
+
+    def mask(self, mask: np.ndarray) -> np.ndarray:
+        """Reads the source pixel under each pixel's centre."""
+        left, top, right, bottom = self.edges
+        centres = 2 * np.arange(self.size) + 1
+        columns, rows = (a + centres * (b - a) // (2 * self.size) for a, b in ((left, right), (top, bottom)))
+        return mask[rows][:, columns]
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """How an example becomes a square of pixels."""
+
+    size: int
+    framing: str = "centre"  # or "box"
+    augmentation: str | None = None  # "turn", "crop" or "distort"
+    brightness: float = 0.0  # how far augmentation may change it
+
+    def crop(self, width: int, height: int, box: Sequence[float] | None = None) -> CentreCrop | BoxCrop:
+        return (
+            BoxCrop(width, height, self.size, box)
+            if self.framing == "box"
+            else CentreCrop(width, height, self.size)
+        )
+
+    def plain(self, example: Example) -> np.ndarray:
+        """The test view."""
+        image = example.image.decode(self.size)
+        return self.crop(*image.size, example.box).image(image)
+
+    def drawn(self, example: Example, rng: np.random.Generator) -> np.ndarray:
+        """A training view."""
+        if not self.augmentation:
+            return self.plain(example)
+        image = example.image.decode(self.size)
+        crop = self.crop(*image.size, example.box)
+        if self.framing == "centre" and self.augmentation != "distort":
+            image = image.resize(_resized(*image.size, self.size), Image.Resampling.BILINEAR)
+        else:
+            image = Image.fromarray(crop.image(image))
+        if self.brightness:
+            image = ImageEnhance.Brightness(image).enhance(1 + rng.uniform(-1, 1) * self.brightness)
+        if self.augmentation != "distort":
+            return augmentation.turn_and_crop(image, self.size, rng, turns=self.augmentation == "turn")
+        extent = np.subtract(crop.edges[2:], crop.edges[:2]) if isinstance(crop, BoxCrop) else image.size
+        return augmentation.distort(image, np.asarray(extent), rng)

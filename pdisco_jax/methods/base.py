@@ -2,178 +2,180 @@
 
 import abc
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import traverse_util
+import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
-from pdisco_jax.backbones.vit import ViT
-from pdisco_jax.data.transforms import Normalisation
+from pdisco_jax import backbones
+from pdisco_jax.backbones.grids import Features, Grids
+from pdisco_jax.backbones.resnet import ResNetSpec
+from pdisco_jax.backbones.vit import ViTSpec
+from pdisco_jax.data.dataset import Concepts
+from pdisco_jax.data.transforms import UNNORMALISED, Normalisation, View
 from pdisco_jax.errors import UserError
+from pdisco_jax.methods.head import Head, Outputs
+from pdisco_jax.methods.network import Inputs, Network, Params, is_statistic, with_batch_statistics
 from pdisco_jax.methods.sample import Sample
 
-# Flat, with names like "backbone/block_0/qkv/kernel" and "head/prototypes".
-Params = dict[str, Any]
-Maps = Float[Array, "batch height width channels"]
+Scalar = Float[Array, ""]
 
-_TOKENS_IN_A_PIECE = 600
-
-
-class Encoded(NamedTuple):
-    """Images that the backbone has already seen."""
-
-    tokens: Float[Array, "batch grid grid width"]
-
-
-Inputs = Float[Array, "batch size size 3"] | Encoded
-
-
-def inputs_of(batch: Mapping[str, Array], normalisation: Normalisation) -> Inputs:
-    return Encoded(batch["tokens"]) if "tokens" in batch else normalisation(batch["image"])
-
-
-class Outputs(NamedTuple):
-    maps: Maps  # K parts, then the background
-    embeddings: Float[Array, "batch channels width"]
-    part_logits: Float[Array, "batch parts classes"]
-    logits: Float[Array, "batch classes"]
-
-    @property
-    def contributions(self) -> Float[Array, "batch parts classes"]:
-        return self.part_logits / self.part_logits.shape[-2]
+UNLEARNT = "unlearnt"  # the group of parameters that change, but not by gradients
 
 
 @dataclasses.dataclass(frozen=True)
-class Network:
-    """A backbone and a method's head, as pure functions of flat parameters."""
+class Task:
+    """What a method is told of the data, and of a second backbone under "guide/" if the config names one."""
 
-    backbone: ViT
-    head: nn.Module
-
-    def tokens(self, params: Params, inputs: Inputs) -> Array:
-        if isinstance(inputs, Encoded):
-            return inputs.tokens.astype(jnp.float32)
-        return self._over_images(functools.partial(_apply, self.backbone, "backbone", params), inputs)
-
-    def features(self, params: Params, images: Array) -> dict[str, Array]:
-        return self._over_images(
-            functools.partial(self.backbone.features, _nested("backbone", params)), images
-        )
-
-    @property
-    def piece_size(self) -> int:
-        """How many images a CPU takes at a time."""
-        return max(_TOKENS_IN_A_PIECE // self.backbone.spec.tokens, 1)
-
-    def _over_images(self, function: Callable[[Array], Any], images: Array) -> Any:
-        if not self.backbone.compute.in_pieces:
-            return function(images)
-        together = math.gcd(len(images), self.piece_size)
-        pieces = jax.lax.map(function, images.reshape(-1, together, *images.shape[1:]))
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pieces)
-
-    def read_out(self, params: Params, tokens: Array, *draws: Array | None) -> Outputs:
-        return _apply(self.head, "head", params, tokens, *draws)
-
-    def __call__(self, params: Params, inputs: Inputs, *draws: Array | None) -> Outputs:
-        return self.read_out(params, self.tokens(params, inputs), *draws)
-
-    def on_pixels(self, params: Params, pixels: Array, normalisation: Normalisation) -> Outputs:
-        """For users: pixels run from 0 to 255, with any leading axes or none."""
-        side, leading = self.backbone.spec.image_size, pixels.shape[:-3]
-        if pixels.shape[-3:] != (side, side, 3):
-            raise UserError(f"The model takes pixels of shape [..., {side}, {side}, 3], not {pixels.shape}.")
-        outputs = self(params, normalisation(pixels.reshape(-1, side, side, 3)))
-        return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), outputs)
-
-    @property
-    def map_side(self) -> int:
-        return self.backbone.spec.grid * self.head.enlargement
-
-    def init(self, key: PRNGKeyArray) -> Params:
-        side = self.backbone.spec.image_size
-        return _init(self.backbone, "backbone", key, (1, side, side, 3)) | self.init_head(key)
-
-    def init_head(self, key: PRNGKeyArray) -> Params:
-        return _init(self.head, "head", key, (1, 1, 1, self.backbone.spec.width))
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: x.shape for name, x in jax.eval_shape(self.init, jax.random.key(0)).items()}
-
-    def with_enlargement(self, enlargement: int) -> "Network":
-        return dataclasses.replace(self, head=self.head.clone(enlargement=enlargement))
-
-    def with_attention(self, attention: str) -> "Network":
-        compute = dataclasses.replace(self.backbone.compute, attention=attention)
-        return dataclasses.replace(self, backbone=self.backbone.clone(compute=compute))
-
-    def cast_for_products(self, params: Params) -> Params:
-        """Rounds the blocks' fixed matrices once, which the products would otherwise do on every call."""
-        dtype = jnp.dtype(self.backbone.compute.precision)
-        return {
-            name: value.astype(dtype, copy=False) if _is_block_matrix(name) else value
-            for name, value in params.items()
-        }
+    class_names: Sequence[str]
+    read_concepts: Callable[[], Concepts] = dict
+    guide: backbones.Spec | None = None
 
 
-def _init(module: nn.Module, scope: str, key: PRNGKeyArray, input_shape: tuple[int, ...]) -> Params:
-    variables = jax.jit(lambda key: module.init(key, jnp.zeros(input_shape)))(key)
-    return traverse_util.flatten_dict({scope: variables["params"]}, sep="/")
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A stretch of training. It starts with a fresh optimiser."""
+
+    name: str
+    epochs: int
+    groups: tuple[str, ...] | None = None  # the parameter groups that learn; None is all
+    schedule_from: int | None = 0  # the schedule's epoch at its start; None holds the rates
+    projects: bool = False  # whether each prototype then becomes its nearest training patch
 
 
-def _apply(module: nn.Module, scope: str, params: Params, *inputs: Any) -> Any:
-    return module.apply({"params": _nested(scope, params)}, *inputs)
+class Loss(NamedTuple):
+    """One device's. Its mean over devices counts."""
 
-
-def _nested(scope: str, params: Params) -> Any:
-    return traverse_util.unflatten_dict(params, sep="/")[scope]
-
-
-def _is_block_matrix(name: str) -> bool:
-    return name.startswith("backbone/block_") and name.endswith("/kernel")
+    total: Scalar
+    logged: dict[str, Array]
+    updates: Params  # new values of the `UNLEARNT` group
 
 
 class Method(abc.ABC):
     """A head, and the way to train it."""
 
-    head_type: ClassVar[type[nn.Module]]
+    head_type: ClassVar[type[Head]]
 
-    def __init__(self, config: ConfigDict, backbone: ViT, num_classes: int) -> None:
-        self.config = config
-        self.network = Network(backbone, self.make_head(num_classes))
+    def __init__(self, config: ConfigDict, backbone: backbones.Module, task: Task) -> None:
+        self.config, self.task = config, task
+        head = self.head_type(
+            config.model.num_parts, len(task.class_names), config.model.enlargement, **self.head_settings()
+        )
+        normalisation = Normalisation() if config.data.normalise else UNNORMALISED
+        self.network = Network(backbone, head, normalisation, config.data.framing)
 
-    @abc.abstractmethod
-    def make_head(self, num_classes: int) -> nn.Module: ...
-
-    @property
-    @abc.abstractmethod
-    def needs_pixels(self) -> bool:
-        """Whether `loss` would refuse `Encoded` inputs, even with the backbone frozen."""
-
-    @abc.abstractmethod
-    def clustered_start(self, sample: Sample) -> Params:
-        """Those of the head's parameters that clustering can set."""
+    def head_settings(self) -> dict[str, Any]:
+        return {}
 
     @abc.abstractmethod
-    def parameter_group(self, name: str) -> str | None:
-        """The key in `optimizer.rates` that trains this parameter, or None if it is frozen."""
-
-    def rate(self, name: str) -> float:
-        return self.config.optimizer.rates[self.parameter_group(name)]
+    def head_group(self, name: str) -> str | None:
+        """The key in `optimizer.rates` that trains this parameter of the head, or `UNLEARNT`, or None."""
 
     @abc.abstractmethod
+    def loss(self, params: Params, inputs: Inputs, labels: Array, draws: Any, stage: Stage) -> Loss: ...
+
+    # The rest have defaults that suit a plain method.
+
+    def stages(self) -> list[Stage]:
+        return [Stage("training", self.config.train.epochs)]
+
     def draw(self, key: PRNGKeyArray, index: Int[Array, ""]) -> Any:
         """All that is random for the image at `index` of the global batch, given the step's key."""
+        return None
 
-    @abc.abstractmethod
-    def loss(
-        self, params: Params, inputs: Inputs, labels: Array, draws: Any
-    ) -> tuple[Array, dict[str, Array]]:
-        """One device's loss and values to log. Their means over devices count."""
+    def clustered_start(self, sample: Sample) -> Params:
+        """Those of the head's parameters that clustering can set."""
+        raise UserError(f"The method {self.config.method} has no clustered start. Set model.start=random.")
+
+    def constrain(self, trained: Params) -> Params:
+        """Runs after each update."""
+        return trained
+
+    def has_l2(self, name: str) -> bool:
+        return True
+
+    @property
+    def spans_batch(self) -> bool:
+        """Whether the loss needs the whole batch at once, so that gradients cannot be accumulated."""
+        return self._learns_statistics
+
+    @property
+    def extras(self) -> str:
+        """Names all that `encode` adds to the backbone's features, so that caches can be told apart."""
+        return ""
+
+    def encode(self, params: Params, images: Array, keys: PRNGKeyArray) -> Features:
+        """All that `loss` needs of each image, as far as a frozen backbone decides it."""
+        return self.network.features(params, images)
+
+    # What methods and the loop share.
+
+    @property
+    def view(self) -> View:
+        """For training."""
+        data = self.config.data
+        changes = {"augmentation": data.augmentation, "brightness": data.brightness} if data.augment else {}
+        return dataclasses.replace(self.network.view, **changes)
+
+    def parameter_group(self, name: str) -> str | None:
+        """None if it is frozen."""
+        scope, _, inner = name.partition("/")
+        if scope == "head":
+            return UNLEARNT if is_statistic(name) else self.head_group(inner)
+        if scope == "backbone" and _is_trained(
+            self.network.backbone.spec, inner, self.config.model.backbone_mode
+        ):
+            return UNLEARNT if is_statistic(name) else "backbone"
+        return None
+
+    def rate(self, name: str, stage: Stage) -> float:
+        group = self.parameter_group(name)
+        learns = group != UNLEARNT and (stage.groups is None or group in stage.groups)
+        return self.config.optimizer.rates[group] if learns else 0.0
+
+    def backbone_pass(self, params: Params, inputs: Inputs) -> tuple[Grids, Params]:
+        """The grids in training, and the backbone's new running statistics."""
+        if not self._learns_statistics:
+            return self.network.grids(params, inputs), {}
+        assert not isinstance(inputs, dict)
+        return with_batch_statistics(self.network.backbone, "backbone", params, inputs)
+
+    def weigh(self, terms: Mapping[str, Scalar], outputs: Outputs, labels: Array, updates: Params) -> Loss:
+        """Adds classification to the terms, and sums them with the config's weights."""
+        terms = {
+            "classification": classification(outputs.logits, labels, self.config.train.label_smoothing),
+            **terms,
+        }
+        weights = self.config.loss
+        total = jnp.asarray(sum(weights[name] * term for name, term in terms.items() if weights[name]), float)
+        logged = {f"loss/{name}": term for name, term in terms.items()} | {
+            "train/top1": 100 * jnp.mean(outputs.logits.argmax(-1) == labels),
+            "part_usage": jax.nn.one_hot(outputs.maps.argmax(-1), outputs.maps.shape[-1]).mean(
+                axis=(0, 1, 2)
+            ),
+        }
+        return Loss(total, logged, updates)
+
+    @property
+    def _learns_statistics(self) -> bool:
+        return (
+            isinstance(self.network.backbone.spec, ResNetSpec) and self.config.model.backbone_mode == "full"
+        )
+
+
+def classification(
+    logits: Float[Array, "batch classes"], labels: Int[Array, " batch"], smoothing: float = 0.0
+) -> Scalar:
+    """The parts tell the class."""
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), smoothing)
+    return optax.softmax_cross_entropy(logits, targets).mean()
+
+
+def _is_trained(spec: backbones.Spec, name: str, mode: str) -> bool:
+    if isinstance(spec, ViTSpec) and name.startswith(tuple(f"block_{n}/" for n in spec.insertions)):
+        return True
+    return mode == "full" or (mode == "tokens" and name in ("class_token", "registers", "positions"))

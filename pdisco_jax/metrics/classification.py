@@ -1,4 +1,4 @@
-"""Top-1, top-5 and per-class accuracy."""
+"""Accuracy on classes and on concepts."""
 
 from typing import Self
 
@@ -39,3 +39,19 @@ class Accuracy(State):
                 100 * (self.right_by_class[present] / self.seen_by_class[present]).mean()
             ),
         }
+
+
+class ConceptAccuracy(State):
+    right: Average
+
+    @classmethod
+    def of(
+        cls,
+        logits: Float[Array, "batch concepts"],
+        present: Bool[Array, "batch concepts"],
+        valid: Bool[Array, " batch"],
+    ) -> Self:
+        return cls(Average.from_model_output(100 * ((logits > 0) == present).mean(axis=1), mask=valid))
+
+    def compute(self) -> Scores:
+        return {"concept_accuracy": float(self.right.compute())}

@@ -26,11 +26,11 @@ def export(model: Model, destination: epath.Path, precision: str = "float32") ->
         raise UserError(f"The weights take {size / 1e9:.1f} GB, and an exported file holds 2 GB at most.")
 
     def predict(pixels: Array) -> dict[str, Array]:
-        outputs = network.on_pixels(params, pixels, model.normalisation)
-        probabilities = jax.nn.softmax(outputs.logits)
-        return {"probabilities": probabilities, "part_maps": outputs.maps, "part_logits": outputs.part_logits}
+        outputs = network.on_pixels(params, pixels)
+        scores = {"probabilities": jax.nn.softmax(outputs.logits), "part_logits": outputs.part_logits}
+        return {"part_maps": outputs.maps} | (scores if model.head.classifies else {})
 
     pixels = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), side, side, 3), np.uint8)
     with atomically(destination) as draft:
         draft.write_bytes(jax.export.export(jax.jit(predict), platforms=PLATFORMS)(pixels).serialize())
-        write_json(notes, {"image_size": side, "class_names": model.class_names})
+        write_json(notes, {"image_size": side, "framing": model.framing, "class_names": model.class_names})

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 from PIL import Image
+from scipy.special import softmax
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
@@ -20,7 +21,8 @@ from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path, is_output, mark_as_output, refuse_existing
 from pdisco_jax.prediction.predictor import Predictor, Seen
 from pdisco_jax.report import overlays
-from pdisco_jax.training.inference import ahead
+from pdisco_jax.report.explanations import Evidence
+from pdisco_jax.training.batching import ahead
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,8 @@ def predict_files(
     model: Predictor, photos: dict[epath.Path, str], out: epath.Path, pictures: bool = True
 ) -> list[epath.Path]:
     """Returns the photos that could not be read, after finishing the others."""
-    folders = [out / kind for kind in ("overlays", "masks") if pictures]
+    kinds = ["overlay", "mask", *["explanation"] * model.explainer.head.parts_per_class]
+    folders = [out / f"{kind}s" for kind in kinds if pictures]
     refuse_existing(*(folder for folder in folders if not is_output(folder)))
     out.mkdir(parents=True, exist_ok=True)
     for folder in folders:
@@ -60,15 +63,26 @@ def predict_files(
             log.error("%s", seen)
             unread.append(path)
             return None
+        maps, evidence = seen.windows.join(seen.maps), model.explainer.evidence(seen.outputs)
+        mask = overlays.part_mask(maps, overlays.fitted(seen.windows.size, overlays.FINEST))
+        files = _pictures(model, seen, mask, evidence, photos[path]) if pictures else {}
+        for relative, content in files.items():
+            (out / relative).parent.mkdir(parents=True, exist_ok=True)
+            (out / relative).write_bytes(content)
+        concepts = [csv_text("; ".join(evidence.concepts))] if evidence and model.concept_names else []
         return [
             csv_text(str(path)),
-            *_describe(seen, model.class_names, out, photos[path] if pictures else None),
+            *_describe(model, seen, maps, mask),
+            *concepts,
+            *(files or [""] * len(kinds)),
         ]
 
     with ThreadPoolExecutor(os.cpu_count()) as pool, (out / TABLE_FILE).open("wb") as file:
         table = csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
         parts = [f"part{n}_{column}" for n in range(1, model.num_parts + 1) for column in _PART_COLUMNS]
-        table.writerow(["path", "label", "probability", *parts, "overlay", "mask"])
+        table.writerow(
+            ["path", "label", "probability", *parts, *["concepts"] * bool(model.concept_names), *kinds]
+        )
         seen = zip(photos, model.stream(photos, whole=True), strict=True)
         rows = ahead((pool.submit(row, *pair) for pair in seen), os.cpu_count() or 1)
         for future in tqdm(rows, "Predicting", len(photos), unit="photo", disable=None):
@@ -77,32 +91,43 @@ def predict_files(
     return unread
 
 
-def _describe(seen: Seen, class_names: Sequence[str], out: epath.Path, name: str | None) -> list[Any]:
-    maps, size = seen.windows.join(seen.maps), seen.windows.size
-    contributions = seen.part_logits / len(seen.part_logits)
+def _describe(model: Predictor, seen: Seen, maps: np.ndarray, mask: Image.Image) -> list[str]:
+    """The label, its probability, and each part's columns."""
+    contributions, (width, height) = np.asarray(seen.outputs.contributions), seen.windows.size
     logits = contributions.sum(axis=0)
     best = logits.argmax()
     # A softmax ignores what all classes share, so a part's share is of the lead over the mean class.
     leads = contributions[:, best] - contributions.mean(axis=1)
-    shares = leads / (leads.sum() or 1)
+    label, probability, scores = (
+        model.class_names[best],
+        softmax(logits)[best],
+        [contributions[:, best], leads / (leads.sum() or 1)],
+    )
+    if not model.explainer.head.classifies:
+        label, probability, scores = "", np.nan, [np.full(model.num_parts, np.nan)] * 2
 
-    mask = overlays.part_mask(maps, overlays.fitted(size, overlays.FINEST))
-    x, y, areas = _centroids_and_areas(np.asarray(mask), len(contributions))
-    columns = maps[..., :-1].max(axis=(0, 1)), x * size[0], y * size[1], areas, contributions[:, best], shares
-    numbers = ["" if np.isnan(value) else f"{value:.6g}" for value in np.column_stack(columns).ravel()]
-    cells = [csv_text(class_names[best]), f"{1 / np.exp(logits - logits[best]).sum():.6g}", *numbers]
-    if name is None:
-        return [*cells, "", ""]
+    x, y, areas = _centroids_and_areas(np.asarray(mask), model.num_parts)
+    columns = np.column_stack([maps[..., :-1].max(axis=(0, 1)), x * width, y * height, areas, *scores])
+    return [
+        csv_text(label),
+        *("" if np.isnan(value) else f"{value:.6g}" for value in (probability, *columns.ravel())),
+    ]
 
+
+def _pictures(
+    model: Predictor, seen: Seen, mask: Image.Image, evidence: Evidence | None, name: str
+) -> dict[str, bytes]:
     # The photo's own extension stays in the name, so that a.jpg and a.png do not collide.
     files = {
         f"overlays/{name}.jpg": overlays.encoded(overlays.overlay(seen.windows.image, mask), "JPEG"),
-        f"masks/{name}.png": overlays.encoded(mask.resize(size, Image.Resampling.NEAREST), "PNG"),
+        f"masks/{name}.png": overlays.encoded(
+            mask.resize(seen.windows.size, Image.Resampling.NEAREST), "PNG"
+        ),
     }
-    for relative, content in files.items():
-        (out / relative).parent.mkdir(parents=True, exist_ok=True)
-        (out / relative).write_bytes(content)
-    return [*cells, *files]
+    if evidence:
+        picture = model.explainer.picture(Image.fromarray(seen.windows.squares[0]), evidence)
+        files[f"explanations/{name}.jpg"] = overlays.encoded(picture, "JPEG")
+    return files
 
 
 def _centroids_and_areas(numbers: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -6,11 +6,12 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float
 from PIL import Image
+from scipy.special import softmax
 
 from pdisco_jax.errors import UserError
+from pdisco_jax.methods.head import contributions_of
 from pdisco_jax.report import overlays
-
-PICTURED = 8
+from pdisco_jax.report.overlays import PICTURED
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -24,11 +25,15 @@ class Prediction:
     part_logits: Float[np.ndarray, "images parts classes"]  # their mean is the logits
     masks: list[Image.Image] | None  # of each whole photo, at its own size, if they were asked for
     _tiles: list[Image.Image]  # the first few crops, for `picture`
+    concepts: Float[np.ndarray, "images concepts"]  # probabilities, for the model's `concept_names`
+    _classifies: bool = True
 
     @property
     def contributions(self) -> Float[np.ndarray, "images parts classes"]:
         """They add up to the logits exactly."""
-        return self.part_logits / self.part_logits.shape[1]
+        if not self._classifies:
+            raise UserError("This model finds parts and has no classifier. Use part_maps or masks.")
+        return contributions_of(self.part_logits)
 
     @property
     def logits(self) -> Float[np.ndarray, "images classes"]:
@@ -36,8 +41,7 @@ class Prediction:
 
     @property
     def probabilities(self) -> Float[np.ndarray, "images classes"]:
-        odds = np.exp(self.logits - self.logits.max(axis=-1, keepdims=True))
-        return odds / odds.sum(axis=-1, keepdims=True)
+        return softmax(self.logits, axis=-1)
 
     @property
     def labels(self) -> list[str]:
@@ -58,6 +62,8 @@ class Prediction:
         return len(self.part_logits)
 
     def __repr__(self) -> str:
+        if not self._classifies:
+            return f"Prediction(the parts of {len(self)} images)"
         shown = [
             f"{label} {chances.max():.0%}"
             for label, chances in zip(self.labels, self.probabilities, strict=True)

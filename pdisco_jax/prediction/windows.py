@@ -10,7 +10,7 @@ from jaxtyping import Float, UInt8
 from PIL import Image
 
 from pdisco_jax.data.photos import Photo, as_shown, shown_size
-from pdisco_jax.data.transforms import CentreCrop
+from pdisco_jax.data.transforms import CentreCrop, View
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path
 from pdisco_jax.report.overlays import fitted
@@ -31,9 +31,11 @@ class Windows:
     length: float  # of that side, in windows
 
     @classmethod
-    def of(cls, source: Source, side: int, whole: bool) -> Self:
-        image, size = _open(source, side)
-        crop = CentreCrop(*image.size, side)
+    def of(cls, source: Source, view: View, whole: bool) -> Self:
+        image, size = _open(source, side := view.size)
+        shown = image.resize(fitted(image.size, _MAX_SHOWN), Image.Resampling.BILINEAR, reducing_gap=2)
+        if not isinstance(crop := view.crop(*image.size), CentreCrop):  # One square holds the whole photo.
+            return cls(shown, size, [crop.image(image)], [0.0], 1.0)
         centre, slack = max(crop.corner), max(crop.resized) - side
         starts = [centre]
         if whole and slack > 2 * _NEGLIGIBLE * side:
@@ -43,7 +45,6 @@ class Windows:
             ]
         pixels, is_wide = np.asarray(crop.resize(image)), size[0] >= size[1]
         squares = [pixels[:, at : at + side] if is_wide else pixels[at : at + side] for at in starts]
-        shown = image.resize(fitted(image.size, _MAX_SHOWN), Image.Resampling.BILINEAR, reducing_gap=2)
         return cls(shown, size, squares, [start / side for start in starts], 1 + slack / side)
 
     def join(

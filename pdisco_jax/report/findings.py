@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
+from scipy.special import softmax
 
 from pdisco_jax.data.dataset import Example, across_classes
-from pdisco_jax.methods.base import Outputs
+from pdisco_jax.methods.head import Outputs
+from pdisco_jax.report.explanations import Evidence, Explainer
 from pdisco_jax.report.overlays import TILE, part_mask
 
 MAX_IMAGES = 400
@@ -24,6 +26,7 @@ class Finding:
     areas: np.ndarray  # each channel's share of the cells
     logits: np.ndarray
     contributions: np.ndarray  # each part's to the highest logit
+    evidence: Evidence | None
 
     @property
     def predicted(self) -> int:
@@ -31,7 +34,7 @@ class Finding:
 
     @property
     def probability(self) -> float:
-        return float(1 / np.exp(self.logits - self.logits.max()).sum())
+        return float(softmax(self.logits).max())
 
     @property
     def margin(self) -> float:
@@ -46,7 +49,8 @@ class Finding:
 class Findings:
     """Call it with each batch's outputs, in the examples' order."""
 
-    def __init__(self, examples: Sequence[Example]) -> None:
+    def __init__(self, examples: Sequence[Example], explainer: Explainer, framing: str = "centre") -> None:
+        self.explainer, self.head, self.framing = explainer, explainer.head, framing
         self.total, self._upcoming = len(examples), iter(examples)
         self._wanted = {id(example) for example in across_classes(examples, MAX_IMAGES)}
         self.shown: list[Finding] = []
@@ -55,17 +59,23 @@ class Findings:
 
     def __call__(self, outputs: Outputs) -> None:
         batch = map(np.asarray, (outputs.maps, outputs.logits, outputs.contributions))
-        for maps, logits, contributions, example in zip(*batch, self._upcoming, strict=False):
+        for index, (maps, logits, contributions, example) in enumerate(
+            zip(*batch, self._upcoming, strict=False)
+        ):
             areas = np.bincount(maps.argmax(-1).ravel(), minlength=maps.shape[-1]) / maps[..., 0].size
             self.area, self.presence = (
                 self.area + areas / self.total,
                 self.presence + (areas > 0) / self.total,
             )
-            if (wanted := id(example) in self._wanted) or logits.argmax() != example.label:
-                ahead = contributions[:, logits.argmax()].copy()
-                finding = Finding(example, maps.astype(np.float16), areas, logits.copy(), ahead)
+            is_wrong = self.head.classifies and bool(logits.argmax() != example.label)
+            if (wanted := id(example) in self._wanted) or is_wrong:
+                ahead, evidence = (
+                    contributions[:, logits.argmax()].copy(),
+                    self.explainer.evidence(outputs.of_image(index)),
+                )
+                finding = Finding(example, maps.astype(np.float16), areas, logits.copy(), ahead, evidence)
                 self.shown += [finding] * wanted
-                self.mistakes += [finding] * (finding.predicted != example.label)
+                self.mistakes += [finding] * is_wrong
         self.mistakes = sorted(self.mistakes, key=lambda finding: -finding.margin)[:_MAX_MISTAKES]
 
     def warnings(self) -> list[str]:
@@ -73,7 +83,7 @@ class Findings:
         if unused := [str(part) for part, share in enumerate(self.presence[:-1], start=1) if share < _RARE]:
             parts = f"Part {unused[0]} shows" if len(unused) == 1 else f"Parts {', '.join(unused)} show"
             found.append(f"{parts} in under {_RARE:.0%} of the images. Try fewer parts.")
-        if not _COLLAPSED < (background := self.area[-1]) < 1 - _COLLAPSED / 5:
+        if self.head.has_background and not _COLLAPSED < (background := self.area[-1]) < 1 - _COLLAPSED / 5:
             found.append(
                 f"The background has collapsed: it covers {background:.1%} of the images. "
                 "Unless the photos are framed that way, try another seed or the fast recipe."

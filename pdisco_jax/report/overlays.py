@@ -8,11 +8,12 @@ from jaxtyping import Float
 from PIL import Image
 
 from pdisco_jax import resampling
-from pdisco_jax.data.images import ImageFile
-from pdisco_jax.data.transforms import centre_square
+from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.transforms import View
 from pdisco_jax.report.colours import part_colours
 
 TILE = 224
+PICTURED = 8  # images on a contact sheet
 _OPACITY = 0.62
 FINEST = 1024  # pixels on the longer side. Maps hold no finer detail.
 
@@ -61,12 +62,12 @@ def _outlined(
     return image
 
 
-def tile_of(file: ImageFile) -> Image.Image:
-    return as_tile(file.decode(TILE))
+def tile_of(example: Example, framing: str) -> Image.Image:
+    return Image.fromarray(View(TILE, framing).plain(example))
 
 
-def as_tile(image: Image.Image) -> Image.Image:
-    return Image.fromarray(centre_square(image, TILE))
+def as_tile(square: Image.Image) -> Image.Image:
+    return square.resize((TILE, TILE), Image.Resampling.BILINEAR)
 
 
 def contact_sheet(images: Sequence[Image.Image], maps: np.ndarray) -> Image.Image:

@@ -10,6 +10,7 @@ from etils import epath
 from PIL import Image
 
 from pdisco_jax.files import atomically
+from pdisco_jax.metrics.names import TITLES
 from pdisco_jax.report import overlays
 from pdisco_jax.report.colours import part_colours
 from pdisco_jax.report.curves import Curve
@@ -29,7 +30,11 @@ def write_report(
     pictured = [*findings.shown, *findings.mistakes]
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # decoding large photos is most of the work
         tiles = dict(
-            zip(pictured, pool.map(lambda x: overlays.tile_of(x.example.image), pictured), strict=True)
+            zip(
+                pictured,
+                pool.map(lambda x: overlays.tile_of(x.example, findings.framing), pictured),
+                strict=True,
+            )
         )
     shown = sorted(findings.shown, key=lambda finding: finding.example.label)
     values = {"scores": scores, "findings": findings, "shown": shown, "names": class_names, "curves": curves}
@@ -49,7 +54,7 @@ def write_page(path: epath.Path, template: str, num_parts: int, **values: Any) -
     environment.filters["inline"] = _inline
     colours = [f"#{bytes(colour).hex()}" for colour in part_colours(num_parts)]
     drawing = {"overlay": overlays.overlay, "spotlight": overlays.spotlight}
-    page = environment.get_template(template).render(colours=colours, **drawing, **values)
+    page = environment.get_template(template).render(colours=colours, titles=TITLES, **drawing, **values)
     with atomically(path) as draft:
         draft.write_bytes(page.encode(errors="replace"))  # a file's name need not be valid Unicode
 

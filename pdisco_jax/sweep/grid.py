@@ -10,24 +10,12 @@ from typing import Any
 from pdisco_jax import config_files
 from pdisco_jax.config import flatten
 from pdisco_jax.errors import UserError
+from pdisco_jax.metrics.names import TITLES
 
 BUNDLED = config_files.BUNDLED / "grids"
 
-HEADINGS = {
-    "top1": "Top-1 ↑",
-    "top5": "Top-5 ↑",
-    "class_mean_top1": "Class-mean top-1 ↑",
-    "nmi": "NMI ↑",
-    "ari": "ARI ↑",
-    "keypoint_error": "Keypoint error ↓",
-    "foreground_iou": "Foreground IoU ↑",
-    "background_iou": "Background IoU ↑",
-    "consistency": "Consistency ↑",
-    "stability": "Stability ↑",
-    "distinctiveness": "Distinctiveness ↑",
-    "comprehensiveness": "Comprehensiveness ↑",
-    "map_entropy": "Map entropy",
-}
+_BETTER = {"keypoint_error": " ↓", "map_entropy": ""}
+HEADINGS = {key: title + _BETTER.get(key, " ↑") for key, title in TITLES.items()}
 
 # What each kind of TOML table may hold. A list is written as the type of its items.
 _RECIPE: dict[str, Any] = {"config": str, "variants": [str], "parts": [int], "settings": dict}

@@ -1,126 +1,64 @@
-"""Runs a model over a split, once, and gathers every metric that the annotations allow."""
+"""Gathers every metric that a split's annotations allow."""
 
-import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
 from jaxtyping import Array
 
-from pdisco_jax import devices, hosts
-from pdisco_jax.data.dataset import SPLITS, Dataset, Example
-from pdisco_jax.data.pipeline import Batch, evaluation_batches
-from pdisco_jax.data.transforms import UNNORMALISED, Normalisation
-from pdisco_jax.devices import BY_IMAGE, REPLICATED
-from pdisco_jax.methods.base import Network, Outputs, Params, inputs_of
+from pdisco_jax import hosts
+from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.pipeline import Batch
+from pdisco_jax.devices import REPLICATED
+from pdisco_jax.methods.head import Outputs
+from pdisco_jax.methods.network import Params
+from pdisco_jax.metrics.activations import (
+    Comprehensiveness,
+    Consistency,
+    Distinctiveness,
+    Stability,
+    keypoints_hit,
+)
 from pdisco_jax.metrics.agreement import Agreement
-from pdisco_jax.metrics.classification import Accuracy
+from pdisco_jax.metrics.classification import Accuracy, ConceptAccuracy
 from pdisco_jax.metrics.entropy import MapEntropy
 from pdisco_jax.metrics.foreground import ForegroundIoU
 from pdisco_jax.metrics.keypoints import Landmarks
 from pdisco_jax.metrics.state import State, total
-from pdisco_jax.training.inference import ahead, default_batch_size, with_progress
-from pdisco_jax.training.step import random_key
+from pdisco_jax.training.batching import ahead, with_progress
+from pdisco_jax.training.forward import Forward
+
+log = logging.getLogger(__name__)
 
 Watch = Callable[[Outputs], None]
 
+_NEEDS = {
+    "keypoints": ("nmi", "ari", "keypoint_error", "consistency", "stability"),
+    "masks": ("foreground_iou", "background_iou", "comprehensiveness"),
+}
+
 
 class Evaluator:
-    """The `published` protocol repeats two faults of the authors' code, for comparing with their tables."""
-
-    def __init__(
-        self,
-        network: Network,
-        normalisation: Normalisation,
-        mesh: Mesh,
-        batch_size: int | None = None,
-        protocol: str = "default",
-        seed: int = 0,
-    ) -> None:
-        self._network, self._normalisation, self._mesh = network, normalisation, mesh
-        self._protocol, self._seed, self._size = protocol, seed, network.backbone.spec.image_size
-        self._batch_size = batch_size or default_batch_size(network.backbone.spec, mesh)
-        self._batch_size += -self._batch_size % mesh.size
-        self._measure = jax.jit(
-            _measure, static_argnums=(2, 3), out_shardings=NamedSharding(mesh, REPLICATED)
-        )
+    def __init__(self, forward: Forward, dataset: Dataset) -> None:
+        self.forward, self._network, self.dataset = forward, forward.network, dataset
+        self._concepts = dataset.concept_table(self._network.head.concepts)
+        replicated = NamedSharding(forward.mesh, REPLICATED)
+        self._measure = jax.jit(self._states, out_shardings=replicated)
+        self._locate = jax.jit(self._landmarks, out_shardings=replicated)
 
     def evaluate(
-        self, params: Params, dataset: Dataset, split: str, watch: Watch | None = None
+        self, params: Params, split: str, watch: Watch | None = None, brief: bool = False
     ) -> dict[str, Any]:
-        """`watch` is shown each batch's outputs, in order."""
-        states = self._gather(params, dataset, split, watch=watch)
-        landmarks = states.pop("landmarks", None)
-        scores: dict[str, Any] = {name: x for state in states.values() for name, x in state.compute().items()}
-        if landmarks is not None and dataset.train:
-            scores |= landmarks.error(landmarks if split == "train" else self._landmarks(params, dataset))
-        return scores | {
-            "images": len(dataset.split(split)),
-            "protocol": self._protocol,
-            **({"seed": self._seed} if self._protocol == "published" else {}),
-            "split": split,
-            "image_size": self._size,
-            "enlargement": self._network.head.enlargement,
-            "precision": self._network.backbone.compute.precision,
-        }
-
-    def maps(self, params: Params, examples: Sequence[Example]) -> np.ndarray:
-        """The maps of a few examples' test views."""
-        batches = [
-            hosts.gather(outputs.maps) for _, outputs in self._run(params, examples, "test", classifies=False)
-        ]
-        return np.concatenate(batches)[: len(examples)]
-
-    @functools.cached_property
-    def forward(self) -> Any:
-        """From parameters, a batch, its split's number and whether logits are needed, to `Outputs`."""
-
-        def sharded(params: Params, batch: Batch, split: Array, classifies: bool) -> Outputs:
-            function = functools.partial(self._outputs, classifies=classifies)
-            specs = (REPLICATED, BY_IMAGE, REPLICATED)
-            return devices.per_device(function, self._mesh, specs, BY_IMAGE)(params, batch, split)
-
-        return jax.jit(sharded, static_argnums=3)
-
-    def _outputs(self, params: Params, batch: Batch, split: Array, classifies: bool) -> Outputs:
-        network = self._network
-        if self._protocol == "default":
-            return network(params, inputs_of(batch, self._normalisation))
-        # Noise belongs to an image's place in its split, so it is the same for any batches and devices.
-        key = jax.random.fold_in(random_key(self._seed, "evaluation"), split)
-        shape = (network.backbone.spec.grid,) * 2 + (network.head.num_parts + 1,)
-        noise = jax.vmap(lambda index: jax.random.gumbel(jax.random.fold_in(key, index), shape))(
-            batch["index"]
-        )
-        parts = network(params, UNNORMALISED(batch["image"]), noise)
-        if not classifies:
-            return parts
-        return network(params, self._normalisation(batch["image"]), noise)._replace(maps=parts.maps)
-
-    def _run(
-        self, params: Params, examples: Sequence[Example], split: str, classifies: bool
-    ) -> Iterator[tuple[Batch, Outputs]]:
-        classifies |= self._protocol == "default"  # where logits cost nothing, one program serves both
-        for batch in evaluation_batches(examples, size=self._size, batch_size=self._batch_size):
-            batch = devices.place(batch, self._mesh, BY_IMAGE)
-            inputs = {name: batch.pop(name) for name in ("image", "tokens", "index") if name in batch}
-            yield batch, self.forward(params, inputs, np.int32(SPLITS.index(split)), classifies)
-
-    def _gather(
-        self,
-        params: Params,
-        dataset: Dataset,
-        split: str,
-        classifies: bool = True,
-        watch: Watch | None = None,
-    ) -> dict[str, Any]:
-        examples = dataset.split(split)
+        """`watch` is shown each batch's outputs, in order. `brief` leaves out what needs further passes."""
+        forward, examples = self.forward, self.dataset.split(split)
+        noisy = needs_noise(examples) and forward.protocol == "default" and not brief
         results = (
-            (outputs, self._measure(outputs, batch, self._size, dataset.num_part_labels))
-            for batch, outputs in self._run(params, examples, split, classifies)
+            (seen.predicted, self._measure(seen.scored, stirred and stirred.scored, batch))
+            for batch, seen, stirred in forward.run(params, examples, split, noisy=noisy)
         )
 
         def watched() -> Iterator[dict[str, State]]:
@@ -129,26 +67,99 @@ class Evaluator:
                     watch(hosts.gather(outputs))
                 yield states
 
-        return total(with_progress(watched(), f"Scoring {split}", len(examples), self._batch_size))
+        states = total(with_progress(watched(), f"Scoring {split}", len(examples), forward.batch_size))
+        landmarks = states.pop("landmarks", None)
+        scores: dict[str, Any] = {name: x for state in states.values() for name, x in state.compute().items()}
+        if landmarks is not None and self.dataset.train and not brief:
+            scores |= landmarks.error(landmarks if split == "train" else self._training_landmarks(params))
+        if not brief:
+            _say_what_is_missing(examples[0], scores)
+        return scores | {
+            "images": len(examples),
+            "protocol": forward.protocol,
+            **({"seed": forward.seed} if forward.protocol == "published" or noisy else {}),
+            "split": split,
+            "image_size": self._network.view.size,
+            "framing": self._network.framing,
+            "enlargement": self._network.head.enlargement,
+            "precision": self._network.backbone.compute.precision,
+        }
 
-    def _landmarks(self, params: Params, dataset: Dataset) -> Landmarks:
-        """The training images' centroids and keypoints, which the keypoint error is fitted on."""
-        bare = [dataclasses.replace(example, foreground=None, part_labels=None) for example in dataset.train]
-        dataset = dataclasses.replace(dataset, train=bare)
-        return self._gather(params, dataset, "train", classifies=False)["landmarks"]
+    def _training_landmarks(self, params: Params) -> Landmarks:
+        """What the keypoint error is fitted on."""
+        examples = [example.without_annotations(keep_keypoints=True) for example in self.dataset.train]
+        batches = self.forward.run(params, examples, "train", classifies=False)
+        states = ahead(self._locate(seen.scored, batch) for batch, seen, _ in batches)
+        return total(with_progress(states, "Scoring train", len(examples), self.forward.batch_size))[
+            "landmarks"
+        ]
+
+    def _landmarks(self, outputs: Outputs, batch: Batch) -> dict[str, State]:
+        size = self._network.view.size
+        return {
+            "landmarks": Landmarks.of(outputs.maps, batch["keypoints"], batch["box"], size, batch["valid"])
+        }
+
+    def _states(self, outputs: Outputs, noisy: Outputs | None, batch: Batch) -> dict[str, State]:
+        maps, labels, valid = outputs.maps, batch["label"], batch["valid"]
+        states: dict[str, State] = {}
+        if self._network.head.classifies:
+            states["accuracy"] = Accuracy.of(outputs.logits, labels, valid)
+        if self._concepts is not None and outputs.concepts is not None:
+            states["concepts"] = ConceptAccuracy.of(
+                outputs.concepts, jnp.asarray(self._concepts)[labels], valid
+            )
+        states["entropy"] = MapEntropy.of(maps, valid)
+        if "keypoints" in batch:
+            states["agreement"] = Agreement.at_keypoints(
+                maps, batch["keypoints"], self._network.view.size, valid
+            )
+            states |= self._landmarks(outputs, batch)
+        if "part_labels" in batch:
+            states["agreement"] = Agreement.on_masks(
+                maps, batch["part_labels"], self.dataset.num_part_labels, valid
+            )
+        if "foreground" in batch:
+            states["foreground"] = ForegroundIoU.of(maps, batch["foreground"], valid)
+        return states | (
+            self._activation_states(outputs, noisy, batch) if self.forward.protocol == "default" else {}
+        )
+
+    def _activation_states(self, outputs: Outputs, noisy: Outputs | None, batch: Batch) -> dict[str, State]:
+        activations, valid = self._activations(outputs), batch["valid"]
+        states: dict[str, State] = {}
+        if "keypoints" in batch:
+            hit = functools.partial(keypoints_hit, keypoints=batch["keypoints"], size=self._network.view.size)
+            is_class = (
+                jax.nn.one_hot(batch["label"], self._network.head.num_classes, dtype=bool) & valid[:, None]
+            )
+            states["consistency"] = Consistency.of(hits := hit(activations), batch["keypoints"], is_class)
+            if noisy:
+                states["stability"] = Stability.of(hits, hit(self._activations(noisy)), is_class)
+        if self._network.head.num_parts > 1:
+            states["distinctiveness"] = Distinctiveness.of(activations, valid)
+        if "foreground" in batch:
+            states["comprehensiveness"] = Comprehensiveness.of(activations, batch["foreground"], valid)
+        return states
+
+    def _activations(self, outputs: Outputs) -> Array:
+        """A head with no activations of its own gives its parts' maps, averaged over each token's cell."""
+        if outputs.activations is not None:
+            return outputs.activations
+        grid, times = self._network.backbone.spec.grid, self._network.head.enlargement
+        return (
+            outputs.maps[..., :-1]
+            .reshape(-1, grid, times, grid, times, self._network.head.num_parts)
+            .mean(axis=(2, 4))
+        )
 
 
-def _measure(outputs: Outputs, batch: Batch, size: int, num_part_labels: int) -> dict[str, State]:
-    maps, valid = outputs.maps, batch["valid"]
-    states = {
-        "accuracy": Accuracy.of(outputs.logits, batch["label"], valid),
-        "entropy": MapEntropy.of(maps, valid),
-    }
-    if "keypoints" in batch:
-        states["agreement"] = Agreement.at_keypoints(maps, batch["keypoints"], size, valid)
-        states["landmarks"] = Landmarks.of(maps, batch["keypoints"], batch["box"], size, valid)
-    if "part_labels" in batch:
-        states["agreement"] = Agreement.on_masks(maps, batch["part_labels"], num_part_labels, valid)
-    if "foreground" in batch:
-        states["foreground"] = ForegroundIoU.of(maps, batch["foreground"], valid)
-    return states
+def needs_noise(examples: Sequence[Example]) -> bool:
+    """Stability is told by keypoints."""
+    return bool(examples) and examples[0].keypoints is not None
+
+
+def _say_what_is_missing(example: Example, scores: dict[str, Any]) -> None:
+    for kind, annotation in (("keypoints", example.keypoints), ("masks", example.foreground)):
+        if annotation is None and (missing := [name for name in _NEEDS[kind] if name not in scores]):
+            log.info("Not scored, since the data has no %s: %s.", kind, ", ".join(missing))

@@ -15,9 +15,9 @@ import numpy as np
 from etils import epath
 
 from pdisco_jax import hosts
-from pdisco_jax.data.dataset import SPLITS, Dataset, Example
+from pdisco_jax.data.dataset import Example
 from pdisco_jax.files import atomically, cache_dir, remove_dead_drafts
-from pdisco_jax.training.encoder import Encoder
+from pdisco_jax.training.encoder import Encoder, Encoding
 
 log = logging.getLogger(__name__)
 
@@ -36,41 +36,46 @@ class FeatureCache:
                 if time.time() - file.stat().st_mtime > _KEPT_UNUSED:
                     file.unlink()
 
-    def attach(self, dataset: Dataset) -> Dataset:
-        """Gives the examples their `features`. Training, read most often, has first call on memory."""
-        train, validation, test = (self._attach(getattr(dataset, split), split) for split in SPLITS)
-        return dataclasses.replace(dataset, train=train, validation=validation, test=test)
-
-    def _attach(self, examples: Sequence[Example], split: str) -> Sequence[Example]:
-        if not examples or not (read := self._store(examples, split)):
+    def attach(
+        self, examples: Sequence[Example], purpose: str, encoding: Encoding, title: str
+    ) -> Sequence[Example]:
+        """Gives the examples their `cached` features. Earlier calls have first call on memory."""
+        if not examples or not (read := self._store(examples, encoding, title)):
             return examples
+        views = np.arange(len(examples) * encoding.count).reshape(len(examples), -1).tolist()
         return [
-            dataclasses.replace(example, features=functools.partial(read, index))
-            for index, example in enumerate(examples)
+            dataclasses.replace(
+                x, cached={**x.cached, purpose: [functools.partial(read, n) for n in numbers]}
+            )
+            for x, numbers in zip(examples, views, strict=True)
         ]
 
-    def _store(self, examples: Sequence[Example], split: str) -> Callable[[int], np.void] | None:
-        record, path = self._encoder.record, self._folder / self._encoder.key(examples)
-        size = len(examples) * record.itemsize
+    def _store(
+        self, examples: Sequence[Example], encoding: Encoding, title: str
+    ) -> Callable[[int], np.void] | None:
+        record, path = self._encoder.record(encoding), self._folder / self._encoder.key(encoding, examples)
+        size = len(examples) * encoding.count * record.itemsize
         fits_memory = hosts.everywhere(size <= self._memory_left)
         fits_disk = hosts.everywhere(size + _LEFT_FREE <= _free_bytes(self._folder))
 
         def report(where: str) -> None:
-            log.info("Features of the %s images (%.2f GB): %s.", split, size / 1e9, where)
+            log.info("Features of the %s (%.2f GB): %s.", title, size / 1e9, where)
 
         if hosts.everywhere(path.exists() and path.stat().st_size == size):
             report(f"reused from {self._folder}")
             path.touch()
-        elif fits_disk and (fits_memory or self._disk_is_quicker(examples)):
+        elif fits_disk and (fits_memory or self._disk_is_quicker(examples, encoding)):
             report(f"computed once, and kept in {self._folder}")
             with atomically(epath.Path(path), locked=True) as draft, open(draft, "wb") as file:
-                file.writelines(x.tobytes() for x in self._encoder.encode(examples))
+                file.writelines(x.tobytes() for x in self._encoder.encode(encoding, examples))
                 file.flush()
                 os.fsync(file.fileno())
         elif fits_memory:
             report("computed once, and kept in memory alone, since the disk is full")
             self._memory_left -= size
-            return np.fromiter(self._encoder.encode(examples), record, len(examples)).__getitem__
+            return np.fromiter(
+                self._encoder.encode(encoding, examples), record, size // record.itemsize
+            ).__getitem__
         else:
             report(f"recomputed at each use: {self._folder} is too {'slow' if fits_disk else 'full'}")
             return None
@@ -80,9 +85,9 @@ class FeatureCache:
         self._memory_left -= size
         return np.fromfile(path, record).__getitem__
 
-    def _disk_is_quicker(self, examples: Sequence[Example]) -> bool:
-        seconds_to_read = self._encoder.record.itemsize / _bytes_per_second(self._folder)
-        return hosts.everywhere(seconds_to_read < self._encoder.seconds_per_image(examples))
+    def _disk_is_quicker(self, examples: Sequence[Example], encoding: Encoding) -> bool:
+        seconds_to_read = self._encoder.record(encoding).itemsize / _bytes_per_second(self._folder)
+        return hosts.everywhere(seconds_to_read < self._encoder.seconds_per_view(encoding, examples))
 
 
 def _free_bytes(folder: pathlib.Path) -> int:

@@ -1,9 +1,11 @@
 """The one training loop."""
 
 import collections
+import contextlib
+import itertools
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,11 +14,11 @@ from pdisco_jax import devices, hosts
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.pipeline import training_batches
 from pdisco_jax.errors import UserError
-from pdisco_jax.methods.base import Method, Params
+from pdisco_jax.methods.base import Method
+from pdisco_jax.methods.network import Params
 from pdisco_jax.metrics.state import total
 from pdisco_jax.training.checkpoints import Checkpoints
 from pdisco_jax.training.interruptions import StopRequest
-from pdisco_jax.training.optimizer import make_optimizer
 from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
 
 # The host hears of a step only after queueing this many more, so the devices never wait for it.
@@ -31,6 +33,8 @@ class Progress(NamedTuple):
 
 
 class Trainer:
+    """`project` gives the parameters that replace others after a stage that asks for it."""
+
     def __init__(
         self,
         method: Method,
@@ -38,17 +42,23 @@ class Trainer:
         examples: Sequence[Example],
         plan: BatchPlan,
         checkpoints: Checkpoints,
+        project: Callable[[Params], Params] = dict,
     ) -> None:
-        self._config, self._examples = method.config, examples
-        self._plan, self._checkpoints = plan, checkpoints
+        self._method, self._config, self._examples = method, method.config, examples
+        self._plan, self._checkpoints, self._project = plan.suited_to(method), checkpoints, project
         self.steps_per_epoch = len(examples) // method.config.train.batch_size
-        self.total_steps = self.steps_per_epoch * method.config.train.epochs
+        stages = [stage for stage in method.stages() if stage.epochs]
+        ends = list(
+            itertools.accumulate((stage.epochs * self.steps_per_epoch for stage in stages), initial=0)
+        )
+        self._stages = [
+            (stage, range(*span)) for stage, span in zip(stages, itertools.pairwise(ends), strict=True)
+        ]
+        self.total_steps = ends[-1]
 
-        optimizer = make_optimizer(method, self.steps_per_epoch)
         trained, frozen = split_params(method, params)
         self._frozen = devices.place(method.network.cast_for_products(frozen), plan.mesh)
-        self._state = checkpoints.restore(initial_state(method, optimizer, trained, plan.mesh))
-        self._step = make_step(method, optimizer, plan.mesh)
+        self._state = checkpoints.restore(initial_state(method, trained, plan.mesh))
         self.first_step = int(self._state.step)
 
     @property
@@ -63,24 +73,11 @@ class Trainer:
     def run(self) -> Iterator[Progress]:
         """Trains from the latest checkpoint to the end, and yields as each step finishes."""
         config = self._config
-        if self.first_step == self.total_steps:
-            return
-        batches = training_batches(
-            self._examples,
-            size=config.data.image_size,
-            batch_size=config.train.batch_size,
-            seed=config.seed,
-            steps=range(self.first_step, self.total_steps),
-            passes=self._plan.passes,
-            augmented=config.data.augment,
-            threads=config.data.threads,
-        )
         queued: collections.deque[tuple[int, dict]] = collections.deque()
         unlogged: list[dict] = []
         saved_at = time.monotonic()
         with StopRequest() as request:
-            for step, batch in enumerate(batches, start=self.first_step + 1):
-                self._state, metrics = self._step(self._state, self._frozen, self._plan.place(batch))
+            for step, metrics in enumerate(self._steps(), start=self.first_step + 1):
                 queued.append((step, metrics))
                 is_due = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
                 stops, is_due = self._agree(step, request.signal is not None, is_due)
@@ -98,6 +95,42 @@ class Trainer:
                 if stops:
                     request.stop(step)
 
+    def _steps(self) -> Iterator[dict]:
+        """Queues each remaining step on the devices, and yields what it will log."""
+        config = self._config
+        batches = training_batches(
+            self._examples,
+            self._method.view,
+            batch_size=config.train.batch_size,
+            seed=config.seed,
+            steps=range(self.first_step, self.total_steps),
+            passes=self._plan.passes,
+            threads=config.data.threads,
+        )
+        with contextlib.closing(batches):
+            for stage, steps in self._stages:
+                take_step = make_step(self._method, stage, self.steps_per_epoch, self._plan.mesh)
+                for step in range(max(steps.start, self.first_step), steps.stop):
+                    if self._restarts_at(step, steps):
+                        self._state = self._state.replace(optimizer=_zeros_like(self._state.optimizer))
+                    self._state, metrics = take_step(
+                        self._state, self._frozen, self._plan.place(next(batches))
+                    )
+                    if stage.projects and step == steps[-1]:
+                        self._replace(self._project(self.params))
+                    yield metrics
+
+    def _restarts_at(self, step: int, stage: range) -> bool:
+        return step == stage.start or (self._config.optimizer.restarts and step % self.steps_per_epoch == 0)
+
+    def _replace(self, params: Params) -> None:
+        def replaced(held: Params) -> Params:
+            return held and held | devices.place(params, self._plan.mesh)
+
+        self._state = self._state.replace(
+            params=replaced(self._state.params), average=replaced(self._state.average)
+        )
+
     def _agree(self, step: int, *wishes: bool) -> tuple[bool, ...]:
         """What any host wishes. Asking makes the devices wait, so several hosts ask only now and then."""
         if hosts.are_several() and step % _STEPS_BETWEEN_ASKING:
@@ -112,6 +145,11 @@ class Trainer:
     def _saves_at(self, step: int) -> bool:
         every = self._config.train.checkpoint_every
         return self._reviews_at(step) or (every > 0 and step % every == 0)
+
+
+@jax.jit
+def _zeros_like(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x * 0, tree)  # unlike new zeros, these stay on the same devices
 
 
 def _finite_means(steps: list[dict], step: int) -> dict[str, np.ndarray]:

@@ -14,7 +14,7 @@ from pdisco_jax.config import FREE_TO_CHANGE, default_config, flatten
 from pdisco_jax.data.dataset import Dataset
 from pdisco_jax.errors import UserError, some_of
 from pdisco_jax.files import mark_as_output, read_json, remove_dead_drafts, write_json
-from pdisco_jax.methods.base import Params
+from pdisco_jax.methods.network import Params
 from pdisco_jax.weights import model
 from pdisco_jax.weights.model import CONFIG_FILE, MODEL_FOLDER, is_ours, read_versioned
 

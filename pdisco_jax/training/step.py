@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,11 @@ from ml_collections import ConfigDict
 
 from pdisco_jax import devices
 from pdisco_jax.data.pipeline import Batch
-from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.devices import BATCH_AXIS, REPLICATED
 from pdisco_jax.errors import UserError
-from pdisco_jax.methods.base import Method, Params, inputs_of
+from pdisco_jax.methods.base import Loss, Method, Stage
+from pdisco_jax.methods.network import Params
+from pdisco_jax.training.optimizer import make_optimizer
 
 # A batch is [passes, images of a pass, ...], and the devices share each pass.
 BY_PASS = PartitionSpec(None, BATCH_AXIS)
@@ -47,8 +48,6 @@ class BatchPlan:
     def of(cls, train: ConfigDict) -> Self:
         mesh = devices.make_mesh(train.num_devices)
         batch, group = train.batch_size, train.group_size
-        if batch % group:
-            raise UserError(f"train.batch_size ({batch}) must be a multiple of train.group_size ({group}).")
         if batch % mesh.size:
             raise UserError(
                 f"{mesh.size} devices cannot share a batch of {batch}. "
@@ -65,8 +64,16 @@ class BatchPlan:
             )
         return cls(mesh, passes)
 
+    def suited_to(self, method: Method) -> Self:
+        if method.spans_batch and method.config.train.accumulation_steps > 1:
+            raise UserError(
+                "This recipe needs the whole batch at once, so train.accumulation_steps must be 0 or 1. "
+                "To save memory, set train.remat."
+            )
+        return dataclasses.replace(self, passes=1) if method.spans_batch else self
+
     def place(self, batch: Batch) -> Batch:
-        cut = {name: x.reshape(self.passes, -1, *x.shape[1:]) for name, x in batch.items()}
+        cut = jax.tree.map(lambda x: x.reshape(self.passes, -1, *x.shape[1:]), batch)
         return devices.place(cut, self.mesh, BY_PASS)
 
 
@@ -76,9 +83,9 @@ def split_params(method: Method, params: Params) -> tuple[Params, Params]:
     return trained, {name: x for name, x in params.items() if name not in trained}
 
 
-def initial_state(
-    method: Method, optimizer: optax.GradientTransformation, trained: Params, mesh: Mesh
-) -> TrainState:
+def initial_state(method: Method, trained: Params, mesh: Mesh) -> TrainState:
+    optimizer = make_optimizer(method, Stage("any", 1), steps_per_epoch=1)
+
     @jax.jit
     def build(params: Params) -> TrainState:
         average = params if method.config.optimizer.average_decay else {}
@@ -87,33 +94,40 @@ def initial_state(
     return devices.place(build(trained), mesh)
 
 
+class Gradients(NamedTuple):
+    grads: Params
+    logged: dict[str, Array]
+    updates: Params
+
+
 def gradients(
-    method: Method, trained: Params, frozen: Params, batch: Batch, key: PRNGKeyArray
-) -> tuple[Params, dict[str, Array]]:
-    """The whole batch's gradients and logged values, from inside `shard_map`."""
+    method: Method, stage: Stage, trained: Params, frozen: Params, batch: Batch, key: PRNGKeyArray
+) -> Gradients:
+    """The whole batch's, from inside `shard_map`."""
     passes, share = batch["label"].shape
     places = jnp.arange(passes * jax.lax.axis_size(BATCH_AXIS) * share).reshape(passes, -1, share)
 
-    def one_pass(inputs: tuple[Batch, Array]) -> tuple[Params, dict[str, Array]]:
+    def one_pass(inputs: tuple[Batch, Array]) -> Gradients:
         part, indices = inputs
         draws = jax.vmap(functools.partial(method.draw, key))(indices)
-        seen = inputs_of(part, Normalisation())
+        seen = method.network.inputs_of(part)
 
-        def loss_of(trained: Params) -> tuple[Array, dict[str, Array]]:
+        def loss_of(trained: Params) -> tuple[Array, Loss]:
             # A group whose rate is 0 stays in the state, and so in checkpoints, but costs no backward pass.
-            held = {name: x for name, x in trained.items() if not method.rate(name)}
-            return method.loss(trained | jax.lax.stop_gradient(held) | frozen, seen, part["label"], draws)
+            held = {name: x for name, x in trained.items() if not method.rate(name, stage)}
+            loss = method.loss(
+                trained | jax.lax.stop_gradient(held) | frozen, seen, part["label"], draws, stage
+            )
+            return loss.total, loss
 
-        (loss, logged), grads = jax.value_and_grad(loss_of, has_aux=True)(trained)
-        return grads, logged | {"loss/total": loss}
+        grads, loss = jax.grad(loss_of, has_aux=True)(trained)
+        return Gradients(grads, loss.logged | {"loss/total": loss.total}, loss.updates)
 
     inputs = batch, places[:, jax.lax.axis_index(BATCH_AXIS)]
     return jax.lax.pmean(_mean_over_passes(one_pass, inputs, passes), BATCH_AXIS)
 
 
-def _mean_over_passes(
-    function: Callable, inputs: tuple[Batch, Array], passes: int
-) -> tuple[Params, dict[str, Array]]:
+def _mean_over_passes(function: Callable, inputs: tuple[Batch, Array], passes: int) -> Gradients:
     first, traced_once = jax.tree.map(lambda x: x[0], inputs), jax.jit(function)
     if passes == 1:
         return function(first)
@@ -124,25 +138,30 @@ def _mean_over_passes(
     return optax.tree.scale(1 / passes, total)
 
 
-def make_step(method: Method, optimizer: optax.GradientTransformation, mesh: Mesh) -> Step:
-    config = method.config
+def make_step(method: Method, stage: Stage, steps_per_epoch: int, mesh: Mesh) -> Step:
+    config, optimizer = method.config, make_optimizer(method, stage, steps_per_epoch)
 
     def step(state: TrainState, frozen: Params, batch: Batch) -> tuple[TrainState, dict[str, Average]]:
         key = jax.random.fold_in(random_key(config.seed, "steps"), state.step)
-        grads, logged = gradients(method, state.params, frozen, batch, key)
+        grads, logged, unlearnt = gradients(method, stage, state.params, frozen, batch, key)
         updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
-        params = jax.tree.map(jnp.add, state.params, updates)
+        params = method.constrain(jax.tree.map(jnp.add, state.params, updates) | unlearnt)
         average = _update_average(state.average, params, config.optimizer.average_decay, state.step + 1)
         logged["train/gradient_norm"] = optax.tree.norm(grads)
         metrics = {name: Average(total=value, count=jnp.int32(1)) for name, value in logged.items()}
         return TrainState(state.step + 1, params, optimizer_state, average), metrics
 
     sharded = devices.per_device(step, mesh, (REPLICATED, REPLICATED, BY_PASS), REPLICATED)
-    return jax.jit(sharded, donate_argnums=0)
+    return devices.jit(sharded, donate_argnums=0)
 
 
 def random_key(seed: int, purpose: str) -> PRNGKeyArray:
-    return jax.random.fold_in(jax.random.key(seed), ("head", "steps", "evaluation").index(purpose))
+    return jax.random.fold_in(jax.random.key(seed), ("head", "steps", "evaluation", "views").index(purpose))
+
+
+def image_keys(key: PRNGKeyArray, indices: Array) -> PRNGKeyArray:
+    """What is drawn from these belongs to an image's place in its split, whatever the batches and devices."""
+    return jax.vmap(functools.partial(jax.random.fold_in, key))(indices)
 
 
 def _update_average(average: Params, params: Params, decay: float, count: Array) -> Params:

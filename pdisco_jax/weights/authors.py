@@ -1,12 +1,24 @@
-"""The authors' checkpoints: a timm ViT at the top level, with PDiscoFormer's or PDiscoNet's head."""
+"""PDiscoFormer's and PDiscoNet's checkpoints: a ViT or a ResNet at the top level, with the head beside it."""
 
-from pdisco_jax.backbones.vit import ViTSpec
+import dataclasses
+import logging
+
+import numpy as np
+
+from pdisco_jax.backbones import ResNetSpec, Spec
+from pdisco_jax.data.transforms import UNNORMALISED, Normalisation
+from pdisco_jax.errors import UserError
 from pdisco_jax.methods.pdiscoformer.head import PartHead
-from pdisco_jax.weights import dinov2, key_table
+from pdisco_jax.weights import dinov2, key_table, resnet
+from pdisco_jax.weights.backbone import rows_of
 from pdisco_jax.weights.key_table import Row, matrix, side_of
 from pdisco_jax.weights.model import Model
 from pdisco_jax.weights.tensors import Tensors
 
+log = logging.getLogger(__name__)
+
+_RESNET_SIZE = 448  # on birds. A ResNet's shapes do not tell it
+_UNUSED_NORM = "batchnorm."  # only PDiscoNet's own code has this layer, which it never calls
 _PROTOTYPES = "fc_landmarks.weight"
 _CLASSIFIER = "fc_class_landmarks.weight"
 
@@ -16,7 +28,20 @@ def has_head(tensors: Tensors) -> bool:
 
 
 def from_torch(tensors: Tensors) -> Model:
-    spec = dinov2.infer_spec(tensors)
+    spec: Spec
+    is_original = any(key.startswith(_UNUSED_NORM) for key in tensors)
+    if resnet.is_resnet(tensors):
+        tensors = {
+            key: x for key, x in resnet.without_ignored(tensors).items() if not key.startswith(_UNUSED_NORM)
+        }
+        output = "joined_at_corners" if is_original else "joined"
+        spec = dataclasses.replace(resnet.infer_spec(tensors), output=output, image_size=_RESNET_SIZE)
+        log.info(
+            "A ResNet checkpoint holds no image size. It is %d unless `convert --image-size` sets it.",
+            _RESNET_SIZE,
+        )
+    else:
+        spec = dinov2.infer_spec(tensors)
     if "modulation" in tensors:
         modulation = "scale"
     else:
@@ -27,17 +52,28 @@ def from_torch(tensors: Tensors) -> Model:
         modulation=modulation,
         gumbel=modulation != "scale",  # PDiscoNet has a plain softmax
     )
-    return Model("pdiscoformer", spec, head, key_table.from_torch(_key_table(spec, head), tensors))
+    params = key_table.from_torch(_key_table(spec, head), tensors)
+    return Model(
+        "pdiscoformer", spec, head, params, normalisation=UNNORMALISED if is_original else Normalisation()
+    )
 
 
 def to_torch(model: Model) -> Tensors:
+    spec = model.backbone
     assert isinstance(model.head, PartHead)
-    return key_table.to_torch(_key_table(model.backbone, model.head), model.params)
+    if spec.output not in (("joined", "joined_at_corners") if isinstance(spec, ResNetSpec) else ("final",)):
+        raise UserError("The authors' code has no model that reads this output of the backbone.")
+    tensors = key_table.to_torch(_key_table(spec, model.head), model.params)
+    if spec.output == "joined_at_corners":
+        starts = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
+        tensors |= {_UNUSED_NORM + name: np.full(11, start, np.float32) for name, start in starts.items()}
+    return tensors
 
 
 def flags(model: Model) -> str:
     """The authors' options that a state dict cannot carry."""
     head = model.head
+    assert isinstance(head, PartHead)
     modulation = {"scale": "original"}.get(head.modulation, head.modulation)
     words = [
         f"--num_parts {head.num_parts} --image_size {model.backbone.image_size}",
@@ -49,7 +85,7 @@ def flags(model: Model) -> str:
     return " ".join(filter(None, words))
 
 
-def _key_table(spec: ViTSpec, head: PartHead) -> list[Row]:
+def _key_table(spec: Spec, head: PartHead) -> list[Row]:
     width, channels = spec.width, head.num_parts + 1
     modulation = {
         "layer_norm": [
@@ -62,7 +98,7 @@ def _key_table(spec: ViTSpec, head: PartHead) -> list[Row]:
         "none": [],
     }
     return [
-        *dinov2.key_table(spec),
+        *rows_of(spec),
         Row("head/prototypes", _PROTOTYPES, (channels, width, 1, 1), (channels, width)),
         *modulation[head.modulation],
         matrix("head/classifier", _CLASSIFIER, width, head.num_classes),

@@ -12,7 +12,7 @@ from pdisco_jax.backbones.attention import HEAD_SIZE
 from pdisco_jax.backbones.vit import ViTSpec
 from pdisco_jax.config import PATCH_SIZE
 from pdisco_jax.errors import UserError
-from pdisco_jax.methods.base import Params
+from pdisco_jax.methods.network import Params, within
 from pdisco_jax.weights.key_table import Row, matrix, side_of, vector
 from pdisco_jax.weights.tensors import Tensors
 
@@ -53,6 +53,13 @@ def to_timm_layout(tensors: Tensors) -> Tensors:
         position, renamed["pos_embed"] = np.split(renamed["pos_embed"], [1], axis=1)
         renamed["cls_token"] = renamed["cls_token"] + position
     return renamed
+
+
+def to_original_layout(tensors: Tensors) -> Tensors:
+    """facebookresearch's, from timm's with registers and a plain MLP."""
+    kept = {"register_tokens" if key == "reg_token" else key: tensor for key, tensor in tensors.items()}
+    zeros = np.zeros_like(kept["cls_token"])
+    return kept | {"pos_embed": np.concatenate([zeros, kept["pos_embed"]], axis=1), "mask_token": zeros[0]}
 
 
 def infer_spec(tensors: Tensors) -> ViTSpec:
@@ -120,12 +127,39 @@ def resize(spec: ViTSpec, params: Params, image_size: int) -> tuple[ViTSpec, Par
     grid = image_size // PATCH_SIZE
     if grid == spec.grid:
         return spec, params
+    return _resampled(spec, params, _resampling(spec, spec.grid, grid))
+
+
+def unresize(spec: ViTSpec, params: Params, grid: int) -> tuple[ViTSpec, Params]:
+    """A finer position table that `resize` takes back to this one."""
+    return _resampled(spec, params, np.linalg.pinv(_resampling(spec, grid, spec.grid)))
+
+
+def _resampling(spec: ViTSpec, size_in: int, size_out: int) -> np.ndarray:
+    if not spec.registers:
+        return resampling.bicubic(size_in, size_out)
+    return np.asarray(jax.image.resize(np.eye(size_in), (size_out, size_in), "cubic", antialias=True))
+
+
+def _resampled(spec: ViTSpec, params: Params, weights: np.ndarray) -> tuple[ViTSpec, Params]:
     class_position, table = np.split(params["backbone/positions"], [-(spec.grid**2)])
-    table = table.reshape(spec.grid, spec.grid, spec.width)
-    if spec.registers:
-        table = np.asarray(jax.image.resize(table, (grid, grid, spec.width), "cubic", antialias=True))
-    else:
-        weights = resampling.bicubic(spec.grid, grid)
-        table = np.einsum("ah,bw,hwd->abd", weights, weights, table, optimize=True)
-    positions = np.concatenate([class_position, table.reshape(grid**2, spec.width)])
-    return dataclasses.replace(spec, grid=grid), params | {"backbone/positions": positions}
+    table = np.einsum(
+        "ah,bw,hwd->abd", weights, weights, table.reshape(spec.grid, spec.grid, -1), optimize=True
+    )
+    positions = np.concatenate([class_position, table.reshape(-1, spec.width)])
+    return dataclasses.replace(spec, grid=len(weights)), params | {"backbone/positions": positions}
+
+
+def expand(spec: ViTSpec, params: Params, count: int) -> tuple[ViTSpec, Params]:
+    """After each of `count` runs of blocks, inserts a copy of its last that starts as the identity."""
+    if count > spec.depth:
+        raise UserError(f"model.inserted_blocks is {count}, and the backbone has only {spec.depth} blocks.")
+    expanded = dataclasses.replace(spec, depth=spec.depth + count, inserted=count)
+    moved = {name: x for name, x in params.items() if not name.startswith("backbone/block_")}
+    for index in range(expanded.depth):
+        source = f"backbone/block_{index - sum(place <= index for place in expanded.insertions)}"
+        for name, x in within(source, params).items():
+            inner = name.removeprefix(source)
+            is_zeroed = index in expanded.insertions and inner.startswith(("/projection/", "/mlp_out/"))
+            moved[f"backbone/block_{index}{inner}"] = np.zeros_like(x) if is_zeroed else x
+    return expanded, moved

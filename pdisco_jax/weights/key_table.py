@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from pdisco_jax.errors import UserError, some_of
-from pdisco_jax.methods.base import Params
+from pdisco_jax.methods.network import Params
 from pdisco_jax.weights.tensors import Tensors
 
 

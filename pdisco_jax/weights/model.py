@@ -5,17 +5,18 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-import flax.linen as nn
 import numpy as np
 from etils import epath
 
+from pdisco_jax.backbones import SPECS, Spec
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.backbones.vit import ViT, ViTSpec
 from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import atomically, read_json, write_json
-from pdisco_jax.methods import METHODS
-from pdisco_jax.methods.base import Network, Params
+from pdisco_jax.methods import method_type
+from pdisco_jax.methods.head import Head
+from pdisco_jax.methods.network import Network, Params
+from pdisco_jax.weights.exemplars import Exemplars, read_exemplars, write_exemplars
 from pdisco_jax.weights.tensors import WEIGHTS_FILE, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
@@ -26,15 +27,17 @@ MODEL_FOLDER = "model"  # inside a run
 @dataclasses.dataclass(frozen=True)
 class Model:
     method: str
-    backbone: ViTSpec
-    head: nn.Module
+    backbone: Spec
+    head: Head
     params: Params = dataclasses.field(repr=False)
     class_names: tuple[str, ...] | None = None  # the authors' checkpoints have none
     normalisation: Normalisation = dataclasses.field(default_factory=Normalisation)
+    framing: str = "centre"
+    exemplars: Exemplars = dataclasses.field(default_factory=dict, repr=False)
     trained_on: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)  # the images' `mark`s
 
     def network(self, compute: Compute) -> Network:
-        return Network(ViT(self.backbone, compute), self.head)
+        return Network(self.backbone.module(compute), self.head, self.normalisation, self.framing)
 
     def names_for(self, class_names: Sequence[str]) -> tuple[str, ...]:
         """A data set's class names as this model's, which their count must allow."""
@@ -53,29 +56,36 @@ def save_model(model: Model, folder: epath.Path) -> None:
     description = {
         "format_version": FORMAT_VERSION,
         "method": model.method,
-        "backbone": {"kind": "vit", **dataclasses.asdict(model.backbone)},
+        "backbone": {"kind": model.backbone.kind, **dataclasses.asdict(model.backbone)},
         "head": {name: getattr(model.head, name) for name in head_fields},
-        "preprocessing": {"image_size": model.backbone.image_size, **dataclasses.asdict(model.normalisation)},
+        "preprocessing": {
+            "image_size": model.backbone.image_size,
+            "framing": model.framing,
+            **dataclasses.asdict(model.normalisation),
+        },
         "class_names": model.class_names,
         "trained_on": " ".join(sorted(model.trained_on)),
     }
     with atomically(folder) as draft:
         write_tensors(draft / WEIGHTS_FILE, model.params)
+        write_exemplars(draft, model.exemplars)
         write_json(draft / CONFIG_FILE, description)
 
 
 def read_model(folder: epath.Path, params: Params | None = None) -> Model:
     description = read_versioned(folder / CONFIG_FILE)
     try:
-        backbone = {name: value for name, value in description["backbone"].items() if name != "kind"}
+        backbone = _hashable(description["backbone"])
         preprocessing, names = description["preprocessing"], description["class_names"]
         model = Model(
             description["method"],
-            ViTSpec(**backbone),
-            METHODS[description["method"]].head_type(**description["head"]),
+            SPECS[backbone.pop("kind")](**backbone),
+            method_type(description["method"]).head_type(**_hashable(description["head"])),
             params or read_tensors(folder / WEIGHTS_FILE),
             names and tuple(names),
             Normalisation(tuple(preprocessing["mean"]), tuple(preprocessing["std"])),
+            preprocessing.get("framing", "centre"),
+            read_exemplars(folder),
             frozenset(description["trained_on"].split()),
         )
     except (KeyError, TypeError) as error:
@@ -85,6 +95,10 @@ def read_model(folder: epath.Path, params: Params | None = None) -> Model:
     if {name: x.shape for name, x in model.params.items()} != model.network(Compute()).shapes():
         raise UserError(f"The weights in {folder} do not fit its {CONFIG_FILE}. Restore both from one model.")
     return model
+
+
+def _hashable(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 def is_ours(path: epath.Path) -> bool:

@@ -1,6 +1,7 @@
 """Finds and reads files of named tensors."""
 
 import re
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -71,9 +72,11 @@ def read_tensors(path: epath.Path) -> Tensors:
         raise UserError(f"{path} holds {error} tensors. Save it in floating point.") from error
 
 
-def write_tensors(path: epath.Path, tensors: Tensors) -> None:
+def write_tensors(path: epath.Path, tensors: Tensors, hparams: dict[str, Any] | None = None) -> None:
     # Both formats write an array's memory as it lies, whatever its strides.
     tensors = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
-    encode = torch_files.encode if path.suffix.lower() in TORCH_SUFFIXES else safetensors.numpy.save
+    for_torch = path.suffix.lower() in TORCH_SUFFIXES
     with atomically(path) as draft:
-        draft.write_bytes(encode(tensors))
+        draft.write_bytes(
+            torch_files.encode(tensors, hparams) if for_torch else safetensors.numpy.save(tensors)
+        )

@@ -3,11 +3,14 @@
 import io
 import pickle
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from etils import epath
 
 from pdisco_jax.errors import UserError
+
+HPARAMS = "hparams."  # before each number among a checkpoint's settings
 
 _OLDEST_SAFE = "2.10"  # older releases can run a file's code even with weights_only=True
 
@@ -24,15 +27,18 @@ def read(path: epath.Path) -> dict[str, np.ndarray]:
         ) from error
     except Exception as error:  # A damaged file fails in the zip reader, the unpickler or the storage.
         raise UserError(f"{path} is cut short or is not a PyTorch file. Fetch it again.") from error
-    state = stored.get("model_state", stored) if isinstance(stored, dict) else None
+    state = stored.get("model_state", stored.get("state_dict", stored)) if isinstance(stored, dict) else None
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
-        raise UserError(f"{path} holds no state dict, either bare or under `model_state`.")
-    return {key: tensor.detach().float().numpy() for key, tensor in state.items()}
+        raise UserError(f"{path} holds no state dict, either bare or under `model_state` or `state_dict`.")
+    settings = stored["hparams"] if "prototypes" in state and isinstance(stored.get("hparams"), dict) else {}
+    numbers = {HPARAMS + key: np.array(x) for key, x in settings.items() if isinstance(x, int | float)}
+    return {key: tensor.detach().float().numpy() for key, tensor in state.items()} | numbers
 
 
-def encode(tensors: dict[str, np.ndarray]) -> bytes:
+def encode(tensors: dict[str, np.ndarray], hparams: dict[str, Any] | None = None) -> bytes:
     torch, file = _import_torch(), io.BytesIO()
-    torch.save({key: torch.tensor(array) for key, array in tensors.items()}, file)
+    state = {key: torch.tensor(array) for key, array in tensors.items()}
+    torch.save({"state_dict": state, "hparams": hparams} if hparams else state, file)
     return file.getvalue()
 
 

@@ -7,7 +7,7 @@ from pdisco_jax.backbones import attention
 from pdisco_jax.backbones.attention import KERNELS, pallas_attention, xla_attention
 from pdisco_jax.backbones.compute import choose_compute, find_fault
 from pdisco_jax.errors import UserError
-from tests.helpers import interpreted_tpu_kernel
+from tests.helpers import interpreted_tpu_kernel, tiny_model
 
 
 def test_xla_attention_is_jaxs_own():
@@ -43,10 +43,10 @@ def test_the_check_finds_a_wrong_kernel(kernel, fault):
 def test_a_faulty_kernel_gives_way_to_xla_unless_it_was_asked_for(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setitem(KERNELS, "cudnn", attends_to_padding)
-    compute = choose_compute("auto", "auto", tokens=21, heads=1)
+    compute = choose_compute(tiny_model(56).backbone)
     assert (compute.precision, compute.attention) == ("bfloat16", "xla")
     with pytest.raises(UserError, match="cudnn attention does not work here"):
-        choose_compute("auto", "cudnn", tokens=21, heads=1)
+        choose_compute(tiny_model(56).backbone, attention="cudnn")
 
 
 def test_cudnns_padding_of_an_odd_length_is_masked(monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from pdisco_jax.backbones.vit import ViT
-from pdisco_jax.methods.base import Network
+from pdisco_jax.methods.network import Network
 from pdisco_jax.weights import dinov2
 from pdisco_jax.weights.loading import load_backbone
 from tests.helpers import DATA, VIT_SMALL, assert_close

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 
-import jax
 import numpy as np
 import pytest
 
@@ -11,9 +10,7 @@ from pdisco_jax.backbones import vit
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.benchmark import arithmetic, timing
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
-from pdisco_jax.training.optimizer import make_optimizer
-from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
-from tests.helpers import make_config
+from tests.helpers import make_config, step_for, task_of
 
 QUICK = ["benchmark", "--image-sizes=56", "--batch-size=2", "--seconds=0", "--repeats=2"]
 
@@ -26,9 +23,16 @@ def _tiny_model(monkeypatch):
 
 def test_every_case_reports_its_speed(pdisco):
     rows = json.loads(pdisco(*QUICK, "--num-devices=2", "--json"))["results"]
-    assert [row["case"] for row in rows] == ["train", "inference", "inference", "pipeline", "epoch"]
+    assert [row["case"] for row in rows] == [
+        "train",
+        "prototypes",
+        "inference",
+        "inference",
+        "pipeline",
+        "epoch",
+    ]
     assert all(0 < row["slowest"] <= row["images_per_second"] <= row["fastest"] for row in rows)
-    assert (rows[0]["devices"], rows[0]["batch_size"], rows[1]["batch_size"]) == (2, 4, 2)
+    assert (rows[0]["devices"], rows[0]["batch_size"], rows[2]["batch_size"]) == (2, 4, 2)
     assert {"compile_seconds", "peak_bytes", "share_of_product_rate"} <= rows[0].keys()
 
 
@@ -53,10 +57,11 @@ def test_the_step_does_little_beyond_the_arithmetic_that_it_needs():
     """XLA's own count for ViT-B at 518 pixels, with no loop to hide work in."""
     spec = vit.SIZES["base"]
     config = make_config({"train.batch_size": 2, "train.group_size": 2, "train.num_devices": 1})
-    method = PDiscoFormer(config, vit.ViT(spec, Compute("bfloat16")), num_classes=200)
-    plan, optimizer = BatchPlan.of(config.train), make_optimizer(method, steps_per_epoch=10)
-    trained, frozen = split_params(method, jax.eval_shape(method.network.init, jax.random.key(0)))
-    state = initial_state(method, optimizer, {n: np.zeros(x.shape) for n, x in trained.items()}, plan.mesh)
+    method = PDiscoFormer(config, vit.ViT(spec, Compute("bfloat16")), task_of(200))
+    shapes = method.network.shapes()
+    step, state, frozen, plan = step_for(
+        method, {name: np.zeros(x, np.float32) for name, x in shapes.items()}
+    )
     batch = plan.place({"image": np.zeros((2, 518, 518, 3), np.uint8), "label": np.zeros(2, np.int32)})
-    counted = make_step(method, optimizer, plan.mesh).lower(state, frozen, batch).cost_analysis()["flops"]
+    counted = step.lower(state, frozen, batch).cost_analysis()["flops"]
     assert 1 <= counted / 2 / arithmetic.training(spec) <= 1.1

@@ -19,11 +19,11 @@ def train(tmp_path, monkeypatch):
     """Runs the recipe with an empty cache at first. Returns its weights and how many images it encoded."""
     monkeypatch.setenv("PDISCO_CACHE", str(tmp_path / "cache"))
     settings = tiny_settings(tmp_path) | {"data.dir": write_cub(tmp_path / "cub", per_class=8)}
-    original, encoded = encoder.evaluation_batches, []
+    original, encoded = encoder.view_batches, []
 
-    def counted(examples, **options):
+    def counted(examples, view, **options):
         encoded.extend(examples)
-        return original(examples, **options)
+        return original(examples, view, **options)
 
     def run(name, changes=None):
         encoded.clear()
@@ -32,19 +32,19 @@ def train(tmp_path, monkeypatch):
             return None
         return load_model(str(tmp_path / name)).params, len(encoded)
 
-    monkeypatch.setattr(encoder, "evaluation_batches", counted)
+    monkeypatch.setattr(encoder, "view_batches", counted)
     return run
 
 
 def test_features_are_reused_until_the_data_the_weights_or_the_size_change(train, tmp_path):
-    assert train("first")[1] == 40
+    assert train("first")[1] == 60  # test images also go under noise
     assert train("second", {"model.num_parts": 2, "seed": 1})[1] == 0
     (tmp_path / "cub/images/001.Bird_1/10.jpg").write_bytes(jpeg(99))
-    assert train("test image")[1] == 20
-    assert train("size", {"data.image_size": 70})[1] == 40
+    assert train("test image")[1] == 40
+    assert train("size", {"data.image_size": 70})[1] == 60
     tensors = tiny_backbone_tensors()
     save_file(tensors | {"norm.bias": tensors["norm.bias"] + 1}, tmp_path / "backbone.safetensors")
-    assert train("weights")[1] == 40
+    assert train("weights")[1] == 60
 
 
 def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, monkeypatch):
@@ -56,8 +56,8 @@ def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, m
         return weights, len(list((tmp_path / "caches" / name).glob("features/*")))
 
     expected, files = anew("memory", memory=1, free=1e12, disk_speed=1)
-    assert files == 2
-    for name, memory, free, expected_files in (("spilled", 0, 1e12, 2), ("no disk", 1, 0, 0)):
+    assert files == 3
+    for name, memory, free, expected_files in (("spilled", 0, 1e12, 3), ("no disk", 1, 0, 0)):
         weights, files = anew(name, memory, free, disk_speed=1e15)
         np.testing.assert_equal((weights, files), (expected, expected_files))
     for name, free, disk_speed in (("full disk", 0, 1e15), ("slow disk", 1e12, 1)):
@@ -70,7 +70,7 @@ def test_a_truncated_cache_file_is_computed_again(train, tmp_path):
     expected, _ = train("first")
     for file in (tmp_path / "cache/features").iterdir():
         file.write_bytes(file.read_bytes()[:-10])
-    np.testing.assert_equal(train("second"), (expected, 40))
+    np.testing.assert_equal(train("second"), (expected, 60))
 
 
 def test_it_resumes_to_the_same_bits(train, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.pipeline import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.data.transforms import Normalisation
+from pdisco_jax.data.transforms import Normalisation, View
 from tests.helpers import cosine, cub10_model, method_for, sharded_gradients
 
 pytestmark = pytest.mark.optimised
@@ -18,7 +18,7 @@ PRECISIONS = Compute("float32", in_pieces=True), Compute("bfloat16", in_pieces=T
 @pytest.fixture(scope="module")
 def birds(real_data):
     examples = open_dataset(str(real_data / "cub10")).test[::37]
-    batch = next(evaluation_batches(examples, size=224, batch_size=8))
+    batch = next(evaluation_batches(examples, View(224), batch_size=8))
     return {"image": batch["image"], "label": batch["label"]}
 
 

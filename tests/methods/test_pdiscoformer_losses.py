@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pdisco_jax.methods.base import classification
 from pdisco_jax.methods.pdiscoformer import losses
 from pdisco_jax.methods.pdiscoformer.head import PartHead
 
@@ -31,7 +32,7 @@ def test_losses_and_gradients_stay_finite_on_saturated_maps_and_empty_parts(seed
 def test_label_smoothing_spreads_its_share_over_all_classes():
     probabilities = np.array([[0.7, 0.2, 0.1]])
     expected = -np.log(probabilities) @ [0.8, 0.1, 0.1]
-    assert losses.classification(np.log(probabilities), np.array([0]), 0.3) == pytest.approx(expected[0])
+    assert classification(np.log(probabilities), np.array([0]), 0.3) == pytest.approx(expected[0])
 
 
 def maps_of(noise=None, **settings):

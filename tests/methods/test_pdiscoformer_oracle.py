@@ -9,10 +9,8 @@ from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.methods.pdiscoformer.method import Draws, PDiscoFormer
 from pdisco_jax.methods.pdiscoformer.warp import Warp, warp_back, warp_image
-from pdisco_jax.training.optimizer import make_optimizer
-from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
 from pdisco_jax.weights import authors
-from tests.helpers import DATA, assert_close, method_for, sharded_gradients, tiny_model
+from tests.helpers import DATA, assert_close, method_for, sharded_gradients, step_for, tiny_model
 
 pytestmark = pytest.mark.optimised
 
@@ -46,8 +44,9 @@ def in_torch_layout(trained):
 def test_outputs_without_noise():
     model = tiny_model()
     network, images = model.network(Compute()), Normalisation()(BATCH["image"])
-    for name, value in jax.jit(network)(model.params, images)._asdict().items():
-        assert_close(value, ORACLE[f"eval/{name}"], 5e-5)
+    outputs = jax.jit(network)(model.params, images)
+    for name in ("maps", "embeddings", "part_logits", "logits"):
+        assert_close(getattr(outputs, name), ORACLE[f"eval/{name}"], 5e-5)
     offsets = network.tokens(model.params, images)[..., None, :] - model.params["head/prototypes"]
     assert_close((offsets**2).sum(-1), ORACLE["eval/distances"], 2e-4)
 
@@ -85,15 +84,10 @@ def test_every_loss_and_gradient(num_devices):
 
 def test_three_adam_steps():
     # The oracle's rates are those of batch 32, and its batch is 4.
-    rates = {"backbone": 1e-6, "prototypes": 1e-3, "classifier": 1e-2}
+    rates = {"backbone": 1e-6, "prototypes": 1e-3, "modulation": 1e-2, "classifier": 1e-2}
     settings = SETTINGS | {f"optimizer.rates.{group}": rate * 1.414 * 2 for group, rate in rates.items()}
     method = method_for(tiny_model(), settings, method_type=WithOracleDraws)
-    plan, optimizer = BatchPlan.of(method.config.train), make_optimizer(method, steps_per_epoch=10)
-    trained, frozen = split_params(method, tiny_model().params)
-    state, step = (
-        initial_state(method, optimizer, trained, plan.mesh),
-        make_step(method, optimizer, plan.mesh),
-    )
+    step, state, frozen, plan = step_for(method, tiny_model().params)
 
     history = []
     for _ in range(3):

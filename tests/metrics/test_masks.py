@@ -9,6 +9,7 @@ from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
 from pdisco_jax.data.pipeline import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
+from pdisco_jax.data.transforms import View
 from pdisco_jax.metrics.agreement import Agreement
 from pdisco_jax.metrics.foreground import ForegroundIoU
 from pdisco_jax.metrics.state import total
@@ -19,7 +20,7 @@ ORACLE = np.load(DATA / "masks/expected.npz")
 
 def view_of(name):
     examples = open_dataset(str(DATA / "masks" / name)).test
-    batch = next(evaluation_batches(examples, size=56, batch_size=len(examples)))
+    batch = next(evaluation_batches(examples, View(56), batch_size=len(examples)))
     order = np.argsort([int(example.name.split("_")[1].split(".")[0]) for example in examples])
     return {name: values[order] for name, values in batch.items()}
 

@@ -9,6 +9,7 @@ from PIL import Image
 from pdisco_jax.data import birds
 from pdisco_jax.data.pipeline import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
+from pdisco_jax.data.transforms import View
 from pdisco_jax.errors import UserError
 from pdisco_jax.files import as_path
 from tests.layouts import jpeg, write, write_cub
@@ -20,7 +21,7 @@ def cub(tmp_path):
 
 
 def first_test_view(root):
-    batch = next(evaluation_batches(open_dataset(str(root)).test, size=30, batch_size=1))
+    batch = next(evaluation_batches(open_dataset(str(root)).test, View(30), batch_size=1))
     return {name: values[0] for name, values in batch.items()}
 
 

@@ -4,17 +4,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from pdisco_jax.data.augmentation import turn_and_crop
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.images import ImageFile
 from pdisco_jax.data.pipeline import evaluation_batches, training_batches
-from pdisco_jax.data.transforms import CentreCrop, augment
+from pdisco_jax.data.transforms import CentreCrop, View
 from tests.layouts import jpeg
 
 EXAMPLES = [Example(str(n), n, ImageFile(str(n), lambda n=n: jpeg(n))) for n in range(11)]
 
 
 def batches(steps=range(6), seed=0, threads=1):
-    return list(training_batches(EXAMPLES, size=28, batch_size=4, seed=seed, steps=steps, threads=threads))
+    return list(
+        training_batches(
+            EXAMPLES, View(28, augmentation="turn"), batch_size=4, seed=seed, steps=steps, threads=threads
+        )
+    )
 
 
 def test_batches_are_the_same_for_any_thread_count_and_from_any_step():
@@ -35,7 +40,7 @@ def test_an_image_is_augmented_anew_in_each_epoch():
 
 @pytest.mark.parametrize("batch_size", [1, 4, 11, 16])
 def test_evaluation_sees_each_image_once(batch_size):
-    seen = evaluation_batches(EXAMPLES, size=28, batch_size=batch_size)
+    seen = evaluation_batches(EXAMPLES, View(28), batch_size=batch_size)
     assert [label for batch in seen for label in batch["label"][batch["valid"]]] == list(range(11))
 
 
@@ -58,7 +63,7 @@ def test_augmentation_has_the_papers_ranges():
     pixels[96:104, 96:104, 0] = pixels[96:104, 136:144, 1] = 255
     rng, shifts, arms = np.random.default_rng(0), [], []
     for _ in range(300):
-        view = augment(Image.fromarray(pixels), 200, rng)
+        view = turn_and_crop(Image.fromarray(pixels), 200, rng)
         red, green = (np.argwhere(view[..., channel]).mean(axis=0) @ [1j, 1] for channel in (0, 1))
         shifts.append(red - 99.5 - 99.5j)
         arms.append((green - red) / 40)

@@ -3,16 +3,17 @@ import pytest
 from PIL import Image
 
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.methods.base import Outputs
+from pdisco_jax.methods.head import Head, Outputs
 from pdisco_jax.report import findings as findings_module
 from pdisco_jax.report.colours import oklab, part_colours
+from pdisco_jax.report.explanations import Explainer
 from pdisco_jax.report.findings import Findings
 from pdisco_jax.report.overlays import overlay, part_mask
 
 
 def findings_of(cells, count=30):
     """Image n is of class n % 3. Class 0 always wins, and by more as n grows."""
-    findings = Findings([Example(str(n), n % 3, None) for n in range(count)])
+    findings = Findings([Example(str(n), n % 3, None) for n in range(count)], Explainer(Head(3, 3)))
     for start in range(0, count, 8):  # the last batch is padded
         maps = np.eye(4, dtype=np.float32)[np.tile(cells, (8, 1, 1))]
         part_logits = (start + 1.0 + np.arange(8))[:, None, None] * np.tile([1, 0, 0], (3, 1))

@@ -125,7 +125,7 @@ def test_a_mistake_in_a_grid_is_one_line_before_any_run(grid, refusal, old, new,
         (["--rows=melted"], "Choose from plain, frozen"),
         (["--seeds=0,x"], "x is not a whole number"),
         (["--config.seed=1"], "Use --seeds"),
-        (["--config.train.epochs=0"], "train.epochs is 0"),
+        (["--config.train.batch_size=0"], "train.batch_size is 0"),
     ],
 )
 def test_a_mistake_in_the_options_is_one_line_before_any_run(grid, refusal, words, message):

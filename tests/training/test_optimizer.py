@@ -2,13 +2,14 @@ import jax
 import numpy as np
 import pytest
 
+from pdisco_jax.methods.base import Stage
 from pdisco_jax.training.optimizer import make_optimizer, make_schedule
-from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
-from tests.helpers import assert_trees_close, method_for, random_batch, tiny_model
+from pdisco_jax.training.step import split_params
+from tests.helpers import assert_trees_close, make_config, method_for, random_batch, step_for, tiny_model
 
 
 def factors(settings, steps):
-    schedule = make_schedule(method_for(tiny_model(), settings), steps_per_epoch=10)
+    schedule = make_schedule(make_config(settings), Stage("any", 1), steps_per_epoch=10)
     return [float(schedule(step)) for step in steps]
 
 
@@ -24,7 +25,7 @@ def test_cosine_follows_its_warm_up():
 def test_weight_decay_is_decoupled_and_spares_tokens_and_norms():
     method = method_for(tiny_model(), {"optimizer.weight_decay": 0.1, "train.batch_size": 64})
     ones = jax.tree.map(np.ones_like, split_params(method, tiny_model().params)[0])
-    optimizer = make_optimizer(method, steps_per_epoch=10)
+    optimizer = make_optimizer(method, *method.stages(), steps_per_epoch=10)
     updates, _ = optimizer.update(jax.tree.map(np.zeros_like, ones), optimizer.init(ones), ones)
     moved = {name: float(x.mean()) for name, x in updates.items() if x.any()}
     assert moved == pytest.approx({"head/prototypes": -2e-4, "head/classifier": -2e-3}, rel=1e-5)
@@ -33,12 +34,7 @@ def test_weight_decay_is_decoupled_and_spares_tokens_and_norms():
 def test_the_weight_average_is_an_exponential_mean_of_the_steps():
     settings = {"optimizer.average_decay": 0.5, "model.backbone_mode": "frozen", "loss.equivariance": 0.0}
     method = method_for(tiny_model(), settings | {"train.batch_size": 4, "train.group_size": 4})
-    plan, optimizer = BatchPlan.of(method.config.train), make_optimizer(method, steps_per_epoch=10)
-    trained, frozen = split_params(method, tiny_model().params)
-    state, step = (
-        initial_state(method, optimizer, trained, plan.mesh),
-        make_step(method, optimizer, plan.mesh),
-    )
+    step, state, frozen, plan = step_for(method, tiny_model().params)
     history = []
     for _ in range(3):
         state, _ = step(state, frozen, plan.place(random_batch(tiny_model(), 4)))

@@ -9,7 +9,7 @@ import pytest
 from pdisco_jax import devices
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.transforms import Normalisation
-from pdisco_jax.training.evaluation import Evaluator
+from pdisco_jax.training.forward import Forward
 from tests.helpers import assert_close, random_batch, tiny_model
 
 MODEL = tiny_model()
@@ -18,9 +18,9 @@ PIXELS = random_batch(MODEL, 8)["image"]
 
 
 def published(network, seed=0, first_index=0, split=2):
-    evaluator = Evaluator(network, Normalisation(), devices.make_mesh(), protocol="published", seed=seed)
+    forward = Forward(network, devices.make_mesh(), protocol="published", seed=seed)
     batch = {"image": PIXELS, "index": first_index + np.arange(8)}
-    return jax.device_get(evaluator.forward(MODEL.params, batch, split, True))
+    return jax.device_get(forward.program(MODEL.params, split, True, batch, False).predicted)
 
 
 def test_parts_come_from_unnormalised_pixels_and_labels_from_normalised_ones():

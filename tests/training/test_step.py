@@ -9,8 +9,7 @@ import pytest
 
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.errors import UserError
-from pdisco_jax.training.optimizer import make_optimizer
-from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
+from pdisco_jax.training.step import BatchPlan, split_params
 from tests.helpers import (
     assert_trees_close,
     interpreted_tpu_kernel,
@@ -18,6 +17,7 @@ from tests.helpers import (
     method_for,
     random_batch,
     sharded_gradients,
+    step_for,
     tiny_model,
 )
 
@@ -68,13 +68,12 @@ def test_the_step_lowers_with_fused_attention(platform, attention, calls, image_
     method = method_for(
         model, {"train.batch_size": 8, "train.group_size": 4}, Compute("bfloat16", attention, remat=True)
     )
-    plan, optimizer = BatchPlan.of(method.config.train), make_optimizer(method, steps_per_epoch=10)
-    trained, frozen = split_params(method, model.params)
-    inputs = initial_state(method, optimizer, trained, plan.mesh), frozen, plan.place(random_batch(model, 8))
+    step, state, frozen, plan = step_for(method, model.params)
+    inputs = state, frozen, plan.place(random_batch(model, 8))
 
     cudnn = "jax._src.cudnn.fused_attention_stablehlo"
     with mock.patch(f"{cudnn}.check_cudnn_version", return_value=91000):
-        lowered = make_step(method, optimizer, plan.mesh).trace(*inputs).lower(lowering_platforms=(platform,))
+        lowered = step.trace(*inputs).lower(lowering_platforms=(platform,))
     for call in calls:
         assert lowered.as_text().count(call)
 

@@ -1,17 +1,18 @@
 """Assigns tokens to parts, pools each part, and classifies by the parts."""
 
+from typing import ClassVar
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from pdisco_jax import resampling
-from pdisco_jax.methods.base import Maps, Outputs
+from pdisco_jax.methods.head import FULL, Embeddings, Head, Maps, Outputs, closeness
 
-# A TPU's default would round these products to bfloat16.
-FULL = jax.lax.Precision.HIGHEST
 
-Embeddings = Float[Array, "batch channels width"]
+def pool(maps: Maps, tokens: Array) -> Embeddings:
+    """The divisor is the number of cells, not a map's mass."""
+    return jnp.einsum("bhwk,bhwd->bkd", maps, tokens, precision=FULL) / (maps.shape[1] * maps.shape[2])
 
 
 def _uniform_by_width(key: PRNGKeyArray, shape: tuple[int, int]) -> Array:
@@ -19,14 +20,13 @@ def _uniform_by_width(key: PRNGKeyArray, shape: tuple[int, int]) -> Array:
     return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
 
 
-class PartHead(nn.Module):
-    num_parts: int
-    num_classes: int
+class PartHead(Head):
+    takes_noise: ClassVar[bool] = True
+
     modulation: str = "layer_norm"  # "scale" is PDiscoNet's
     gumbel: bool = True  # whether it was trained with noise
     hard_maps: bool = False
     temperature: float = 1.0
-    enlargement: int = 1  # how much finer than the tokens the returned maps are
 
     @nn.compact
     def __call__(
@@ -36,24 +36,18 @@ class PartHead(nn.Module):
         dropout: Float[Array, "batch parts"] | None = None,
     ) -> Outputs:
         """`noise` is Gumbel(0, 1), and `dropout` is a factor for each part. Both are for training."""
-        _, height, width, features = tokens.shape
+        features = tokens.shape[-1]
         scores = self._score(tokens, noise)
         maps = self._assign(scores)
-        embeddings = self._modulate(
-            jnp.einsum("bhwk,bhwd->bkd", maps, tokens, precision=FULL) / (height * width)
-        )
+        embeddings = self._modulate(pool(maps, tokens))
         parts = embeddings[:, :-1] if dropout is None else embeddings[:, :-1] * dropout[..., None]
         classifier = self.param("classifier", nn.initializers.normal(0.02), (features, self.num_classes))
         part_logits = jnp.matmul(parts, classifier, precision=FULL)
-        if self.enlargement > 1:
-            # Saturated maps know an edge only to the nearest cell. Their logits know where in the cell it is.
-            maps = self._assign(resampling.enlarge(scores, height * self.enlargement))
-        return Outputs(maps, embeddings, part_logits, part_logits.mean(axis=1))
+        return Outputs(self._assign(self.enlarged(scores)), embeddings, part_logits, part_logits.mean(axis=1))
 
     def _score(self, tokens: Array, noise: Maps | None) -> Maps:
         prototypes = self.param("prototypes", _uniform_by_width, (self.num_parts + 1, tokens.shape[-1]))
-        # This is -|z - p|² without |z|², which is large and cancels in the softmax.
-        logits = 2 * jnp.matmul(tokens, prototypes.T, precision=FULL) - jnp.sum(prototypes**2, axis=-1)
+        logits = closeness(tokens, prototypes)
         return logits + noise if self.gumbel and noise is not None else logits
 
     def _assign(self, scores: Maps) -> Maps:

@@ -1,4 +1,4 @@
-"""The losses of the paper's section 3, as the authors' code computes them.
+"""The losses of the paper's section 3, as the authors' code computes them. Classification is in `base`.
 
 Maps have K parts and then the background on their last axis. They saturate to exactly 0 in float32,
 so every logarithm and division here has a floor.
@@ -6,39 +6,28 @@ so every logarithm and division here has a floor.
 
 import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from pdisco_jax.methods.base import Maps
-from pdisco_jax.methods.pdiscoformer.head import FULL, Embeddings
-
-Scalar = Float[Array, ""]
-
-
-def classification(
-    logits: Float[Array, "batch classes"], labels: Int[Array, " batch"], smoothing: float = 0.0
-) -> Scalar:
-    """The parts tell the class."""
-    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), smoothing)
-    return optax.softmax_cross_entropy(logits, targets).mean()
+from pdisco_jax.methods.base import Scalar
+from pdisco_jax.methods.head import FULL, Embeddings, Maps, unit
 
 
 def orthogonality(embeddings: Embeddings) -> Scalar:
     """Different parts look different."""
-    unit = _unit(embeddings, axis=-1)
-    cosines = jnp.matmul(unit, unit.mT, precision=FULL)
+    directions = unit(embeddings)
+    cosines = jnp.matmul(directions, directions.mT, precision=FULL)
     return jnp.mean((cosines - jnp.eye(cosines.shape[-1])) ** 2)
 
 
 def equivariance(maps: Maps, warped_back: Maps) -> Scalar:
     """Parts move with the image."""
-    first, second = (_unit(x[..., :-1], axis=(1, 2)) for x in (maps, warped_back))
+    first, second = (unit(x[..., :-1], axis=(1, 2)) for x in (maps, warped_back))
     return 1 - jnp.sum(first * second, axis=(1, 2)).mean()
 
 
-def peaks(maps: Maps) -> Float[Array, "batch parts"]:
-    """How strongly each part shows anywhere in each image."""
-    return _smooth(maps[..., :-1]).max(axis=(1, 2))
+def peaks(maps: Maps) -> Float[Array, "batch channels"]:
+    """How strongly each channel shows anywhere in each image."""
+    return _smooth(maps).max(axis=(1, 2))
 
 
 def presence(peaks: Float[Array, "batch parts"], group_size: int) -> Scalar:
@@ -77,10 +66,6 @@ def concentration(maps: Maps) -> Scalar:
 
     rows, columns = jnp.arange(height)[:, None, None] / height, jnp.arange(width)[:, None] / width
     return jnp.mean(parts * (spread(rows) + spread(columns)))
-
-
-def _unit(x: Array, axis: int | tuple[int, ...]) -> Array:
-    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x**2, axis, keepdims=True), 1e-8**2))
 
 
 def _smooth(x: Array) -> Array:

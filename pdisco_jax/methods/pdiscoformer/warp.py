@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+SHIFT = 0.11  # of the side
+
 Square = Float[Array, "side side channels"]
 Points = Float[Array, "side side 2"]
 
@@ -19,9 +21,9 @@ class Warp(NamedTuple):
     scale: Float[Array, ""]
 
 
-def draw_warp(key: PRNGKeyArray, image_size: int) -> Warp:
+def draw_warp(key: PRNGKeyArray, reach: float) -> Warp:
+    """`reach` is the largest shift, in pixels."""
     angle_key, shift_key, scale_key = jax.random.split(key, 3)
-    reach = 0.11 * image_size
     return Warp(
         angle=jax.random.uniform(angle_key, minval=-90, maxval=90),
         shift=jnp.round(jax.random.uniform(shift_key, (2,), minval=-reach, maxval=reach)),

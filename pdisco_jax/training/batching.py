@@ -8,14 +8,14 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from pdisco_jax import hosts
-from pdisco_jax.backbones.vit import ViTSpec
+from pdisco_jax.backbones import Spec
 
 Result = TypeVar("Result")
 
 
-def default_batch_size(spec: ViTSpec, mesh: Mesh) -> int:
+def default_batch_size(spec: Spec, mesh: Mesh) -> int:
     """Enough tokens to fill each device, and few enough for the smallest one's memory."""
-    tokens = 2**11 if mesh.devices.flat[0].platform == "cpu" else 2**15
+    tokens = 2**11 if mesh.devices.flat[0].platform == "cpu" else 2**16
     return mesh.size * max(round(tokens / spec.tokens), 1)
 
 

@@ -1,0 +1,130 @@
+"""The ResNet of torchvision and timm."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pdisco_jax import resampling
+from pdisco_jax.backbones.attention import precision_for
+from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.backbones.grids import Features, Grid, Grids
+from pdisco_jax.devices import BATCH_AXIS
+
+STATISTICS = "batch_stats"
+
+
+@dataclasses.dataclass(frozen=True)
+class ResNetSpec:
+    """`joined` enlarges the last stage to the grid of the one before, and sets them side by side."""
+
+    kind: ClassVar[str] = "resnet"
+    heads: ClassVar[int] = 0
+
+    depths: tuple[int, ...]  # blocks in each stage
+    bottleneck: bool
+    stem_width: int = 64
+    image_size: int = 224
+    output: str = "final"  # or "joined", or "joined_at_corners"
+
+    def stage_width(self, stage: int) -> int:
+        return self.stem_width * 2**stage * (4 if self.bottleneck else 1)
+
+    def units(self, stage: int) -> list[tuple[int, int]]:
+        """The kernel's side and the outputs of each convolution in a block."""
+        inner = self.stem_width * 2**stage
+        return [(1, inner), (3, inner), (1, 4 * inner)] if self.bottleneck else [(3, inner)] * 2
+
+    @property
+    def _read_stages(self) -> range:
+        return range(len(self.depths))[-1 if self.output == "final" else -2 :]
+
+    @property
+    def width(self) -> int:
+        return sum(map(self.stage_width, self._read_stages))
+
+    @property
+    def grid(self) -> int:
+        return math.ceil(self.image_size / 2 ** (2 + self._read_stages[0]))
+
+    @property
+    def tokens(self) -> int:
+        """Those of a ViT that takes about as much memory, for sizing batches."""
+        return math.ceil(self.image_size / 14) ** 2
+
+    def module(self, compute: Compute) -> "ResNet":
+        return ResNet(self, compute)
+
+
+def batch_norm(module: nn.Module, name: str, **options: Any) -> nn.BatchNorm:
+    """Learns, from the images on all devices together, wherever its statistics may change."""
+    fixed = not module.is_mutable_collection(STATISTICS)
+    return nn.BatchNorm(fixed, momentum=0.9, epsilon=1e-5, axis_name=BATCH_AXIS, name=name, **options)
+
+
+class Unit(nn.Module):
+    """A convolution and its norm."""
+
+    side: int
+    outputs: int
+    stride: int
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Grid) -> Grid:
+        dtype = jnp.dtype(self.compute.precision)
+        options: dict[str, Any] = {
+            "use_bias": False,
+            "dtype": dtype,
+            "precision": precision_for(dtype),
+            "name": "convolution",
+        }
+        x = nn.Conv(self.outputs, (self.side,) * 2, self.stride, self.side // 2, **options)(x)
+        return batch_norm(self, "norm", dtype=dtype)(x)
+
+
+class Block(nn.Module):
+    units: tuple[tuple[int, int], ...]
+    stride: int
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Grid) -> Grid:
+        unit, update = functools.partial(Unit, compute=self.compute), x
+        strided = [side for side, _ in self.units].index(3)
+        for index, (side, outputs) in enumerate(self.units):
+            stride = self.stride if index == strided else 1
+            update = unit(side, outputs, stride, name=f"unit_{index}")(nn.relu(update) if index else update)
+        if x.shape != update.shape:
+            x = unit(1, update.shape[-1], self.stride, name="shortcut")(x)
+        return nn.relu(x + update)
+
+
+class ResNet(nn.Module):
+    spec: ResNetSpec
+    compute: Compute = dataclasses.field(default_factory=Compute)
+
+    @nn.compact
+    def __call__(self, images: Float[Array, "batch size size 3"]) -> Grids:
+        spec, block = self.spec, nn.remat(Block) if self.compute.remat else Block
+        x = nn.relu(Unit(7, spec.stem_width, 2, self.compute, name="stem")(images))
+        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for stage, depth in enumerate(spec.depths):
+            before = x
+            for index in range(depth):
+                stride, name = 2 if stage and not index else 1, f"stage_{stage}_block_{index}"
+                x = block(tuple(spec.units(stage)), stride, self.compute, name=name)(x)
+        x = x.astype(jnp.float32)
+        if spec.output != "final":
+            enlarged = resampling.enlarge(x, spec.grid, align_corners=spec.output == "joined_at_corners")
+            x = jnp.concatenate([enlarged, before], axis=-1)
+        return Grids(x, x, x)
+
+    @nn.nowrap
+    def features(self, variables: Any, images: Array) -> Features:
+        grids: Any = self.apply(variables, images)
+        return {"tokens": grids.tokens}

@@ -1,0 +1,44 @@
+"""Processes that decode and augment, where threads would queue for Python's lock."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import threading
+
+import grain
+
+MOST_THREADS = 8  # more are slower
+
+_FEWEST_IMAGES = 20_000  # to repay the seconds that processes take to start
+_BATCHES_HELD = 4  # by each process, in shared memory
+
+
+def count(steps: int, batch_size: int, image_bytes: int) -> int:
+    """How many processes suit this much work on this machine, or 0 where threads do as well."""
+    if steps * batch_size < _FEWEST_IMAGES or sys.platform != "linux":
+        return 0
+    room = shutil.disk_usage("/dev/shm").free // (2 * _BATCHES_HELD * batch_size * image_bytes)
+    processes = min(len(os.sched_getaffinity(0)) - 2, room, 32)
+    return processes if processes >= MOST_THREADS - 2 else 0
+
+
+def spread(batches: grain.MapDataset, processes: int) -> grain.IterDataset:
+    """The same batches in the same order, whatever the count."""
+    alone = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+    return alone.mp_prefetch(grain.MultiprocessingOptions(processes), worker_init_fn=_follow_the_parent)
+
+
+def _follow_the_parent(*_: int) -> None:
+    """A worker outlasts Ctrl-C and SIGTERM, while the run saves, and never outlasts the run."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+    def leave_with_the_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=leave_with_the_parent, daemon=True).start()

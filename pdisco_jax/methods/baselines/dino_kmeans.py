@@ -1,0 +1,96 @@
+"""DINO k-means (Amir et al., 2022), on DINOv2 and without the CRF. It clusters, and has no classifier."""
+
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from pdisco_jax.backbones.grids import Grid
+from pdisco_jax.errors import UserError
+from pdisco_jax.methods.base import Loss, Method, Stage
+from pdisco_jax.methods.head import Head, Outputs, closeness, unit
+from pdisco_jax.methods.network import Inputs, Params
+from pdisco_jax.methods.sample import Sample
+
+_MOST_CLUSTERS = 14
+_ELBOW = 0.975
+_SALIENT = 0.065  # of an image's range of attention
+_VOTES = 0.75  # of the images
+_POINTS = 8000
+_SOFTNESS = 0.01
+
+
+class NearestCentre(Head):
+    classifies: ClassVar[bool] = False
+
+    @nn.compact
+    def __call__(self, tokens: Grid) -> Outputs:
+        shape = (self.num_parts + _MOST_CLUSTERS, tokens.shape[-1])  # the parts', then the background's
+        centres = self.param("centres", nn.initializers.normal(0.02), shape)
+        parts, background = jnp.split(closeness(unit(tokens), centres), [self.num_parts], axis=-1)
+        scores = jnp.concatenate([parts, background.max(axis=-1, keepdims=True)], axis=-1)
+        embeddings = jnp.broadcast_to(centres[: self.num_parts], (len(tokens), self.num_parts, shape[1]))
+        part_logits = jnp.zeros((len(tokens), self.num_parts, self.num_classes))
+        return Outputs(
+            jax.nn.softmax(self.enlarged(scores) / _SOFTNESS), embeddings, part_logits, part_logits[:, 0]
+        )
+
+
+class DinoKMeans(Method):
+    head_type = NearestCentre
+
+    def head_group(self, name: str) -> None:
+        return None
+
+    def stages(self) -> list[Stage]:
+        return []
+
+    def loss(self, params: Params, inputs: Inputs, labels: Array, draws: Any, stage: Stage) -> Loss:
+        raise AssertionError("A method with no stages has no loss.")
+
+    def clustered_start(self, sample: Sample) -> Params:
+        descriptors = sample.tokens / np.linalg.norm(sample.tokens, axis=-1, keepdims=True)
+        points, seed = descriptors.reshape(-1, descriptors.shape[-1]), self.config.seed
+        coarse = up_to_the_elbow(points, seed)
+        clusters = coarse.predict(points).reshape(descriptors.shape[:2])
+        is_object = vote(clusters, sample.attention, coarse.n_clusters)
+        objects = descriptors[is_object[clusters]]
+        if is_object.all() or len(objects) < self.config.model.num_parts:
+            side = "background" if is_object.all() else "foreground"
+            raise UserError(f"DINO k-means finds no {side} that these images share. Try another method.")
+        parts = _k_means(objects, self.config.model.num_parts, seed).cluster_centers_
+        background = np.resize(coarse.cluster_centers_[~is_object], (_MOST_CLUSTERS, points.shape[1]))
+        return {"head/centres": np.concatenate([parts, background], dtype=np.float32)}
+
+
+def up_to_the_elbow(points: Float[np.ndarray, "points width"], seed: int) -> Any:
+    """The first k-means whose error is hardly below that of one cluster fewer."""
+    before = np.inf
+    for count in range(1, min(_MOST_CLUSTERS, len(points)) + 1):
+        fitted = _k_means(points, count, seed)
+        if (error := -fitted.score(points)) > _ELBOW * before:
+            break
+        before = error
+    return fitted
+
+
+def vote(
+    clusters: Int[np.ndarray, "images cells"], attention: Float[np.ndarray, "images cells"], count: int
+) -> Bool[np.ndarray, " count"]:
+    """The clusters that are salient in most images."""
+    saliency = (attention - attention.min(axis=1, keepdims=True)) / (
+        np.ptp(attention, axis=1, keepdims=True) + 1e-12
+    )
+    members = clusters[..., None] == np.arange(count)
+    votes = np.sum(members * saliency[..., None], axis=1) > _SALIENT * members.sum(axis=1)
+    return votes.mean(axis=0) >= _VOTES
+
+
+def _k_means(points: np.ndarray, count: int, seed: int) -> Any:
+    from sklearn.cluster import KMeans
+
+    drawn = np.random.default_rng(seed).permutation(len(points))[:_POINTS]
+    return KMeans(count, n_init=10, random_state=seed).fit(points[drawn])

@@ -1,0 +1,1 @@
+"""Non-parametric part prototypes (Zhu, Fan, Pagnucco and Song, CVPR 2025)."""

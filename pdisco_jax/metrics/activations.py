@@ -1,0 +1,127 @@
+"""The four scores of part prototypes, from any method's K maps for the true class."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from clu.metrics import Average
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from pdisco_jax import resampling
+from pdisco_jax.metrics.agreement import Valid
+from pdisco_jax.metrics.state import Scores, State
+
+Activations = Float[Array, "batch grid grid parts"]
+Keypoints = Float[Array, "batch points 3"]
+Hits = Bool[Array, "batch parts points"]
+
+SIDE = 224  # pixels, whatever the model's own
+REACH = 36  # of the box round a peak
+_CONSISTENT = 80  # percent of the images
+_COVERED = 0.6  # of a map's range
+
+
+def perturbed(images: Array, keys: PRNGKeyArray, wanted: Bool[Array, ""]) -> Array:
+    """Stability's noise, on normalised images. As a branch, it saves compiling a backbone twice."""
+
+    def add_noise(image: Array, key: PRNGKeyArray) -> Array:
+        return image + jnp.clip(0.2 * jax.random.normal(key, image.shape), -0.25, 0.25)
+
+    return jax.lax.cond(wanted, jax.vmap(add_noise), lambda images, _: images, images, keys)
+
+
+def keypoints_hit(activations: Activations, keypoints: Keypoints, size: int) -> Hits:
+    """Which visible keypoints lie in the box round each map's peak."""
+    halved = _halved(activations)
+    peaks = _peaks(resampling.resize(halved, resampling.bicubic(halved.shape[1], SIDE)))[:, :, None]
+    points = (keypoints[:, None, :, :2] * (SIDE / size)).astype(jnp.int32)
+    inside = (points >= jnp.maximum(peaks - REACH, 0)) & (points <= jnp.minimum(peaks + REACH, SIDE))
+    return inside.all(axis=-1) & (keypoints[:, None, :, 2] > 0)
+
+
+class Consistency(State):
+    """The share of a class's parts that keep to one keypoint."""
+
+    hits: Int[Array, "classes parts points"]
+    visible: Int[Array, "classes points"]
+
+    @classmethod
+    def of(cls, hits: Hits, keypoints: Keypoints, is_class: Bool[Array, "batch classes"]) -> Self:
+        return cls(_by_class(hits, is_class), _by_class(keypoints[..., 2] > 0, is_class))
+
+    def compute(self) -> Scores:
+        consistent = (100 * self.hits >= _CONSISTENT * np.maximum(self.visible, 1)[:, None]).any(axis=-1)
+        scored = consistent[self.visible.any(axis=-1)]
+        return {"consistency": 100 * float(scored.mean())} if scored.size else {}
+
+
+class Stability(State):
+    """How often noise leaves a part on the same keypoints."""
+
+    same: Int[Array, "classes parts"]
+    seen: Int[Array, " classes"]
+
+    @classmethod
+    def of(cls, hits: Hits, noisy_hits: Hits, is_class: Bool[Array, "batch classes"]) -> Self:
+        return cls(_by_class((hits == noisy_hits).all(axis=-1), is_class), is_class.sum(axis=0))
+
+    def compute(self) -> Scores:
+        present = self.seen > 0
+        return {"stability": 100 * float(np.mean(self.same[present] / self.seen[present, None]))}
+
+
+class Distinctiveness(State):
+    """How little the boxes round the peaks overlap. It needs two parts."""
+
+    apart: Average
+
+    @classmethod
+    def of(cls, activations: Activations, valid: Valid) -> Self:
+        peaks = _peaks(resampling.enlarge(_halved(activations), SIDE))
+        first, second = np.triu_indices(peaks.shape[1], 1)
+        shared = jnp.maximum(2 * REACH - jnp.abs(peaks[:, first] - peaks[:, second]), 0).prod(axis=-1)
+        overlaps = shared / (2 * (2 * REACH) ** 2 - shared)
+        return cls(Average.from_model_output(100 * (1 - overlaps.mean(axis=1)), mask=valid))
+
+    def compute(self) -> Scores:
+        return {"distinctiveness": float(self.apart.compute())}
+
+
+class Comprehensiveness(State):
+    """How well the maps' strong regions together cover the object."""
+
+    overlap: Average
+
+    @classmethod
+    def of(cls, activations: Activations, masks: Bool[Array, "batch size size"], valid: Valid) -> Self:
+        enlarged = resampling.enlarge(_halved(activations), masks.shape[1])
+        low, high = (extreme(enlarged, axis=(1, 2), keepdims=True) for extreme in (jnp.min, jnp.max))
+        covered = ((enlarged - low >= _COVERED * (high - low)) & (high - low > 1e-6)).any(axis=-1)
+        both, either = (
+            (combine(covered, masks)).sum(axis=(1, 2)) for combine in (jnp.logical_and, jnp.logical_or)
+        )
+        return cls(Average.from_model_output(100 * both / jnp.maximum(either, 1), mask=valid))
+
+    def compute(self) -> Scores:
+        return {"comprehensiveness": float(self.overlap.compute())}
+
+
+def peak_of(activation: Float[np.ndarray, "grid grid"]) -> tuple[float, float]:
+    """x and y of the highest cell's centre, as shares of the side."""
+    row, column = divmod(int(activation.argmax()), len(activation))
+    return (column + 0.5) / len(activation), (row + 0.5) / len(activation)
+
+
+def _halved(activations: Activations) -> Activations:
+    """On an even grid this is 2 x 2 average pooling."""
+    return resampling.enlarge(activations, max(activations.shape[1] // 2, 1))
+
+
+def _peaks(squares: Float[Array, "batch side side parts"]) -> Int[Array, "batch parts 2"]:
+    """x and y of the first maximum in row-major order."""
+    return jnp.stack(jnp.divmod(jax.lax.collapse(squares, 1, 3).argmax(axis=1), SIDE)[::-1], axis=-1)
+
+
+def _by_class(flags: Array, is_class: Bool[Array, "batch classes"]) -> Array:
+    return jnp.tensordot(is_class.T.astype(jnp.float32), flags.astype(jnp.float32), 1).astype(jnp.int32)

@@ -1,0 +1,94 @@
+"""Why a model with prototypes chose a class: "this patch looks like that patch of that training image"."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from PIL import Image, ImageDraw, ImageFont
+
+from pdisco_jax.methods.head import Head, Outputs
+from pdisco_jax.metrics.activations import REACH, SIDE, peak_of
+from pdisco_jax.report.colours import part_colours
+from pdisco_jax.weights.exemplars import THUMBNAIL, Exemplars
+
+_CONCEPTS = 5
+_GAP, _LINE = 6, 22
+_INK = (28, 33, 40)
+
+
+class Evidence(NamedTuple):
+    """For one image's predicted class."""
+
+    label: int
+    activations: Float[np.ndarray, "grid grid parts"]
+    scores: Float[np.ndarray, " parts"]  # they add up to the logit
+    concepts: dict[str, float]  # those seen that add most to it
+
+
+@dataclasses.dataclass(frozen=True)
+class Explainer:
+    head: Head
+    exemplars: Exemplars = dataclasses.field(default_factory=dict)
+
+    def evidence(self, outputs: Outputs) -> Evidence | None:
+        """From one image's outputs, if the head has prototypes."""
+        if outputs.activations is None:
+            return None
+        label, concepts = int(outputs.logits.argmax()), {}
+        if outputs.concepts is not None:
+            added = np.where(np.asarray(outputs.concepts) > 0, np.asarray(outputs.concept_scores), 0)
+            concepts = {
+                self.head.concepts[n]: float(added[n]) for n in np.argsort(-added)[:_CONCEPTS] if added[n] > 0
+            }
+        return Evidence(
+            label, np.array(outputs.activations), np.array(outputs.contributions[:, label]), concepts
+        )
+
+    def picture(self, view: Image.Image, evidence: Evidence) -> Image.Image:
+        """A row for each prototype: its training patch, that patch's image, its activation, its score."""
+        view, step = view.resize((THUMBNAIL,) * 2, Image.Resampling.BILINEAR), THUMBNAIL + _GAP
+        headings = ["Prototype", "Its training image"] * bool(self.exemplars) + ["Activation here"]
+        parts, right = len(evidence.scores), len(headings) * step
+        bottom = _LINE + parts * step
+        sheet = Image.new("RGB", (max(right + 64, 380), bottom + _LINE * len(evidence.concepts)), "white")
+        draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+        for column, heading in enumerate([*headings, "Score"]):
+            draw.text((column * step, 2), heading, _INK, font)
+
+        for part, colour in enumerate(map(tuple, part_colours(parts).tolist())):
+            top = _LINE + part * step
+            if exemplar := self.exemplars.get((evidence.label, part)):
+                source, box = exemplar.image(), _box_round(exemplar.x, exemplar.y)
+                sheet.paste(source.resize(source.size, Image.Resampling.BICUBIC, box), (0, top))
+                sheet.paste(_framed(source, box, colour), (step, top))
+            sheet.paste(_lit(view, evidence.activations[..., part], colour), (right - step, top))
+            draw.text((right, top + THUMBNAIL // 2), f"{evidence.scores[part]:+.2f}", _INK, font, anchor="lm")
+        for line, (name, score) in enumerate(evidence.concepts.items()):
+            draw.text((0, bottom + line * _LINE), f"{score:+.2f}  {name}", _INK, font)
+        return sheet
+
+
+def _box_round(x: float, y: float) -> tuple[float, float, float, float]:
+    """The metrics' box, moved to lie inside the thumbnail."""
+    side = 2 * REACH * THUMBNAIL / SIDE
+    left, top = np.clip(np.array([x, y]) * THUMBNAIL - side / 2, 0, THUMBNAIL - side).tolist()
+    return left, top, left + side, top + side
+
+
+def _framed(
+    image: Image.Image, box: tuple[float, float, float, float], colour: tuple[int, ...]
+) -> Image.Image:
+    ImageDraw.Draw(image).rectangle(box, outline=colour, width=2)
+    return image
+
+
+def _lit(view: Image.Image, activation: np.ndarray, colour: tuple[int, ...]) -> Image.Image:
+    """The image, darker where the prototype is less active."""
+    strength = ((activation - activation.min()) / (np.ptp(activation) or 1)) ** 3
+    light = Image.fromarray((40 + 215 * strength).astype(np.uint8)).resize(
+        view.size, Image.Resampling.BICUBIC
+    )
+    return _framed(
+        Image.composite(view, Image.new("RGB", view.size), light), _box_round(*peak_of(activation)), colour
+    )

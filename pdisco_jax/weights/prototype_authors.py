@@ -1,0 +1,79 @@
+"""The `ckpt.pth` of the part prototypes' release."""
+
+import dataclasses
+from typing import Any
+
+from pdisco_jax.backbones.vit import SIZES, ViTSpec
+from pdisco_jax.errors import UserError
+from pdisco_jax.methods.prototypes.head import PrototypeHead
+from pdisco_jax.weights import dinov2, key_table
+from pdisco_jax.weights.key_table import Row, side_of
+from pdisco_jax.weights.model import Model
+from pdisco_jax.weights.tensors import Tensors
+from pdisco_jax.weights.torch_files import HPARAMS
+
+_BACKBONE = "backbone.dino."
+_IMAGE_SIZE = 224
+_PRETRAINED = SIZES["base"]  # whose depth and grid ViT-S shares
+
+
+def has_head(tensors: Tensors) -> bool:
+    return "prototypes" in tensors and any(key.startswith(_BACKBONE) for key in tensors)
+
+
+def from_torch(tensors: Tensors) -> Model:
+    settings = {key.removeprefix(HPARAMS): x.item() for key, x in tensors.items() if key.startswith(HPARAMS)}
+    weights = {key.removeprefix(_BACKBONE): x for key, x in tensors.items() if not key.startswith(HPARAMS)}
+    spec = dinov2.infer_spec(weights := dinov2.to_timm_layout(weights))
+    spec = dataclasses.replace(
+        spec, inserted=int(settings.get("num_splits", max(spec.depth - _PRETRAINED.depth, 0)))
+    )
+    head = PrototypeHead(
+        num_parts=side_of(weights, "prototypes", 1),
+        num_classes=side_of(weights, "prototypes", 0) - 1,
+        temperature=settings.get("temperature", PrototypeHead.temperature),
+    )
+    spec, params = dinov2.resize(spec, key_table.from_torch(_key_table(spec, head), weights), _IMAGE_SIZE)
+    return Model("prototypes", spec, head, params, framing="box")
+
+
+def to_torch(model: Model) -> tuple[Tensors, dict[str, Any]]:
+    """The state dict, and the `hparams` that their evaluation reads."""
+    spec, head = model.backbone, model.head
+    assert isinstance(head, PrototypeHead)
+    if head.concepts:
+        raise UserError("The authors' code has no concept bottleneck, so this model has no form there.")
+    if not (
+        isinstance(spec, ViTSpec) and spec.registers and not spec.swiglu and spec.image_size == _IMAGE_SIZE
+    ):
+        raise UserError(f"The authors' code takes only DINOv2 with registers, at {_IMAGE_SIZE} pixels.")
+    spec, params = dinov2.unresize(spec, model.params, _PRETRAINED.grid)
+    tensors = key_table.to_torch(_key_table(spec, head), params)
+    own = {row.key: tensors.pop(row.key) for row in _head_rows(spec, head)}
+    settings = {
+        "backbone": "dinov2_vits14" if spec.width < _PRETRAINED.width else "dinov2_vitb14",
+        "num_splits": spec.inserted,
+        "num_prototypes": head.num_parts,
+        "temperature": head.temperature,
+        "gamma": 0.99,
+        "sa_initial_value": 0.2,
+        "dataset": "CUB",  # the only one that their evaluation takes
+        "data_root": "datasets",
+        "log_dir": "logs",
+    }
+    return {_BACKBONE + key: x for key, x in dinov2.to_original_layout(tensors).items()} | own, settings
+
+
+def _key_table(spec: ViTSpec, head: PrototypeHead) -> list[Row]:
+    return [*dinov2.key_table(spec), *_head_rows(spec, head)]
+
+
+def _head_rows(spec: ViTSpec, head: PrototypeHead) -> list[Row]:
+    prototypes, weights = (
+        (head.num_classes + 1, head.num_parts, spec.width),
+        (head.num_classes, head.num_parts),
+    )
+    return [
+        Row("head/prototypes", "prototypes", prototypes, prototypes),
+        Row("head/classifier", "classifier.weights", weights, weights),
+    ]
