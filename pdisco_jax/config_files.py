@@ -47,7 +47,16 @@ _PROTOTYPES: Variants = {
     # See docs/prototypes.md.
     "fast": {
         "data.cached_views": 4,
-        "data.passes": 4,
+        "data.passes": 2,
+        "model.start": "clustered",
+        "model.enlargement": 4,
+        "optimizer.rates.backbone": 1e-3,
+        "optimizer.reference_batch": 32,
+        "optimizer.restarts": False,
+        "optimizer.schedule": "cosine",
+        "train.batch_size": 32,
+        "train.first_epochs": 3,
+        "train.epochs": 4,
     },
     # The supplement's Table 3.
     "no_foreground": {"model.foreground": "none"},

@@ -14,15 +14,18 @@ from pdisco_jax import devices
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.backbones.vit import ViT
 from pdisco_jax.config import default_config
+from pdisco_jax.config_files import load_config
+from pdisco_jax.methods import make_method
 from pdisco_jax.methods.base import Task
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
 from pdisco_jax.training.step import BY_PASS, BatchPlan, gradients, initial_state, make_step, split_params
 from pdisco_jax.weights import authors, dinov2
-from pdisco_jax.weights.loading import load_model
+from pdisco_jax.weights.loading import load_backbone, load_model
 from pdisco_jax.weights.tensors import locate, read_tensors
 
 DATA = Path(__file__).parent / "data"
 TINY = DATA / "pdiscoformer_tiny.safetensors"
+TINY_RESNET = DATA / "pdisconet_resnet_tiny.safetensors"
 VIT_SMALL = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
 
 
@@ -62,6 +65,21 @@ def tiny_settings(folder):
     }
 
 
+def waves(side):
+    """The synthetic image of the backbones' oracles."""
+    x, y = np.meshgrid(np.arange(side) / side, np.arange(side) / side)
+    channels = [np.sin(9 * x + 4 * y**2), np.cos(13 * x * y), np.sin(7 * y - 3 * x**2)]
+    return np.stack(channels, axis=-1)[None].astype(np.float32)
+
+
+def tiny_method(source, settings=None, backbone=TINY):
+    """A config's method on a tiny backbone and five classes, with its starting parameters."""
+    config = load_config(source, {"data.image_size": 56, "model.num_parts": 3} | (settings or {}))
+    spec, params = load_backbone(str(backbone)).fitted_to(config)
+    method = make_method(config, spec, task_of(5))
+    return method, params | method.network.init_head(jax.random.key(0))
+
+
 def as_flags(settings):
     return [f"--config.{key}={value}" for key, value in settings.items()]
 
@@ -94,7 +112,8 @@ def step_for(method, params, stage=None):
 
 
 def random_batch(model, size, seed=0):
-    rng, side = np.random.default_rng(seed), model.backbone.image_size
+    """For a model or a network."""
+    rng, side = np.random.default_rng(seed), getattr(model.backbone, "spec", model.backbone).image_size
     return {
         "image": rng.integers(256, size=(size, side, side, 3), dtype=np.uint8),
         "label": rng.integers(model.head.num_classes, size=size, dtype=np.int32),

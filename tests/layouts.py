@@ -142,3 +142,14 @@ def write_photos(root, names):
     for seed, name in enumerate(names):
         write(root / name, jpeg(seed))
     return root
+
+
+def write_attributes(root):
+    """Of four attributes, every class has the first and none has the last."""
+    write(
+        root.parent / "attributes.txt",
+        "1 has_wings::yes\n2 has_crown::red\n3 has_bill::=long\n4 has_fins::yes\n",
+    )
+    rows = [f"90.0 {20 * label}.0 {100 - 20 * label}.0 0.0\n" for label in range(1, 6)]
+    write(root / "attributes/class_attribute_labels_continuous.txt", "".join(rows))
+    return root

@@ -10,12 +10,15 @@ from pdisco_jax.backbones.compute import Compute, choose_compute
 from pdisco_jax.backbones.vit import SIZES
 from pdisco_jax.run import train_and_evaluate
 from tests.helpers import (
+    TINY,
+    TINY_RESNET,
     assert_trees_close,
     cosine,
     method_for,
     random_batch,
     sharded_gradients,
     tiny_config,
+    tiny_method,
     tiny_model,
 )
 from tests.methods.test_pdiscoformer_oracle import BATCH, ORACLE, SETTINGS, WithOracleDraws
@@ -44,6 +47,28 @@ def test_the_tuned_step_on_all_devices_follows_float32_on_one(image_size):
     grads, _ = sharded_gradients(method_for(model, settings, tuned), model.params, batch)
     exact, _ = sharded_gradients(method_for(model, settings | {"train.num_devices": 1}), model.params, batch)
     assert min(cosine(grads[name], exact[name]) for name in exact) > 0.99
+
+
+@pytest.mark.parametrize(
+    ("config", "backbone"),
+    [
+        ("prototypes_cub:rollout", TINY),
+        ("baselines/tesnet", TINY),
+        ("baselines/pdisconet_resnet", TINY_RESNET),
+    ],
+)
+def test_the_other_methods_tuned_losses_follow_float32(config, backbone):
+    def losses(precision):
+        settings = {"data.image_size": 224, "train.batch_size": 4 * jax.device_count(), "train.group_size": 4}
+        settings |= {"model.precision": precision, "model.inserted_blocks": int(backbone == TINY)}
+        method, params = tiny_method(config, settings, backbone)
+        grads, logged = sharded_gradients(
+            method, params, random_batch(method.network, settings["train.batch_size"])
+        )
+        assert all(np.isfinite(x).all() for x in grads.values())
+        return {name: x for name, x in logged.items() if name.startswith("loss/")}
+
+    assert losses("auto") == pytest.approx(losses("float32"), rel=0.05, abs=0.01)
 
 
 def test_a_whole_run(tmp_path):

@@ -18,7 +18,12 @@ from pdisco_jax.hardware import accelerator_extra
 
 PEER = Path(__file__).with_name("torch_peer.py")
 # The epoch has no peer. It is set beside our own step and input pipeline, from the same process.
-CASES = {"train": ["train"], "inference": ["inference"], "epoch": ["train", "pipeline", "epoch"]}
+CASES = {
+    "train": ["train"],
+    "prototypes": ["prototypes"],
+    "inference": ["inference"],
+    "epoch": ["train", "pipeline", "epoch"],
+}
 PEER_MODES = {"eager": "PyTorch, float32 eager", "compiled": "PyTorch, bfloat16 compiled"}
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch_prototypes
 from safetensors.torch import load_file
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
@@ -145,29 +146,37 @@ def check_against_the_authors() -> None:
     step = make_step(model, model.loss, base_rate=1.414e-6)
     totals = torch.stack([step(*inputs) for _ in range(3)])
     torch.testing.assert_close(totals, oracle["total_by_step"], rtol=0, atol=2e-4)
+    torch_prototypes.check_against_the_authors(ORACLES)
 
 
 def measure(args: argparse.Namespace) -> dict[str, object]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = Peer(args.image_size, WIDTHS[args.backbone], 12, 4, parts=8, classes=200).to(device)
+    if args.case == "prototypes":
+        model = torch_prototypes.PrototypePeer(
+            args.image_size, WIDTHS[args.backbone], parts=5, classes=200
+        ).to(device)
+    else:
+        model = Peer(args.image_size, WIDTHS[args.backbone], 12, 4, parts=8, classes=200).to(device)
     if tuned := args.mode == "compiled":
         model.bfloat16_products = True
-        for layer in model.blocks.modules():  # frozen, so they need rounding only once
-            if isinstance(layer, nn.Linear):
+        for layer in model.blocks.modules():
+            if isinstance(layer, nn.Linear) and not layer.weight.requires_grad:  # it needs rounding only once
                 layer.bfloat16()
     shape = (args.batch_size, args.image_size, args.image_size, 3)
     pixels = torch.randint(256, shape, dtype=torch.uint8, device=device)
     labels = torch.randint(200, shape[:1], device=device)
-    function = model.loss if args.case == "train" else model
+    function = model if args.case == "inference" else model.loss
     if tuned:
         function = torch.compile(function, mode="max-autotune" if device.type == "cuda" else None)
-    step = make_step(model, function)
+    step = model.make_step(function) if args.case == "prototypes" else make_step(model, function)
 
     def seconds(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             if args.case == "train":
                 step(pixels, labels, draw(model, args.batch_size, min(args.batch_size, 8)))
+            elif args.case == "prototypes":
+                step(pixels, labels)
             else:
                 with torch.inference_mode():
                     function(pixels)
@@ -192,7 +201,7 @@ def measure(args: argparse.Namespace) -> dict[str, object]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=("check", "train", "inference"))
+    parser.add_argument("case", choices=("check", "train", "prototypes", "inference"))
     parser.add_argument("--mode", choices=("eager", "compiled"), default="eager")
     parser.add_argument("--backbone", choices=WIDTHS, default="small")
     parser.add_argument("--image-size", type=int, default=224)

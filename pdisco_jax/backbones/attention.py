@@ -1,5 +1,6 @@
 """Unmasked self-attention: one kernel for each platform, all with the same signature."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -29,16 +30,24 @@ def xla_attention(query: Heads, key: Heads, value: Heads) -> Heads:
     return product(weights, value).astype(value.dtype).swapaxes(1, 2)
 
 
+@jax.custom_vjp
 def cudnn_attention(query: Heads, key: Heads, value: Heads) -> Heads:
+    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+
+
+def _cudnn_at_even_length(query: Heads, key: Heads, value: Heads) -> Heads:
+    """JAX refuses an odd length in cuDNN's backward pass, so one masked token is added there alone."""
     batch, length = query.shape[:2]
     if length % 2 == 0:
-        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
-    # JAX refuses an odd length in cuDNN's backward pass, so one masked token is added.
+        return cudnn_attention.fun(query, key, value)
     query, key, value = (_pad_tokens(x, length + 1) for x in (query, key, value))
     lengths = jnp.full(batch, length, jnp.int32)
     return jax.nn.dot_product_attention(
         query, key, value, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation="cudnn"
     )[:, :length]
+
+
+cudnn_attention.defvjp(functools.partial(jax.vjp, _cudnn_at_even_length), lambda pull_back, x: pull_back(x))
 
 
 def pallas_attention(query: Heads, key: Heads, value: Heads) -> Heads:

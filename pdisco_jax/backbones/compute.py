@@ -68,7 +68,7 @@ def find_fault(kernel: Kernel, precision: str, tokens: int, heads: int) -> str |
         @jax.jit
         def run(query: jax.Array, key: jax.Array, value: jax.Array, cotangent: jax.Array) -> list[jax.Array]:
             output, pull_back = jax.vjp(attend, query, key, value)
-            return [output, *pull_back(cotangent)]
+            return [attend(query, key, value), output, *pull_back(cotangent)]
 
         return [np.asarray(result, np.float32) for result in run(*probe)]
 
@@ -77,7 +77,7 @@ def find_fault(kernel: Kernel, precision: str, tokens: int, heads: int) -> str |
     except Exception as error:  # Drivers, compilers and JAX's own checks each raise their own types.
         return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
     expected = output_and_gradients(xla_attention, probe.astype(np.float32))
-    names = ("output", "query gradient", "key gradient", "value gradient")
+    names = ("output", "output in training", "query gradient", "key gradient", "value gradient")
     for name, result, truth in zip(names, results, expected, strict=True):
         error_share = np.linalg.norm(result - truth) / np.linalg.norm(truth)
         if not error_share < _TOLERANCE:

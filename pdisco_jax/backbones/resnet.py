@@ -24,6 +24,7 @@ class ResNetSpec:
 
     kind: ClassVar[str] = "resnet"
     heads: ClassVar[int] = 0
+    inserted: ClassVar[int] = 0
 
     depths: tuple[int, ...]  # blocks in each stage
     bottleneck: bool

@@ -3,17 +3,22 @@
 import collections
 import dataclasses
 import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from pdisco_jax import hosts
+from pdisco_jax.backbones import ViT
 from pdisco_jax.config import PATCH_SIZE
 from pdisco_jax.data.dataset import SPLITS, Dataset, across_classes
 from pdisco_jax.data.pipeline import evaluation_batches
 from pdisco_jax.data.transforms import View
 from pdisco_jax.errors import UserError
 from pdisco_jax.methods.base import Method
-from pdisco_jax.methods.network import Params
+from pdisco_jax.methods.network import Network, Params
 from pdisco_jax.methods.sample import MAX_IMAGES, Sample
 from pdisco_jax.training.batching import with_progress
 from pdisco_jax.training.encoder import Encoder, Encoding
@@ -39,10 +44,8 @@ def prepare(
         return dataset, params
 
     encoder = Encoder(method, params, mesh)
-    if clusters and not set(Sample.__annotations__) <= set(encoder.record(plain).names or ()):
-        raise UserError(
-            "The clustered start needs a DINOv2 backbone with no inserted blocks. Set model.start=random."
-        )
+    if clusters and not isinstance(method.network.backbone, ViT):
+        raise UserError("The clustered start needs a DINOv2 backbone. Set model.start=random.")
     if caches:
         dataset = _with_features(dataset, FeatureCache(encoder, 1e9 * config.data.cache_gb), plain, views)
     if not clusters:
@@ -50,8 +53,24 @@ def prepare(
     chosen = across_classes(dataset.train, MAX_IMAGES)
     log.info("Finding parts by clustering %d images.", len(chosen))
     cached = [read for example in chosen for read in example.cached.get("plain", ())]
-    sample = Sample.of((read() for read in cached) if cached else encoder.encode(plain, chosen))
+    records = (read() for read in cached) if cached else encoder.encode(plain, chosen)
+    sample = Sample.of(_with_tokens(method.network, params, records))
     return dataset, params | hosts.from_leader(method.clustered_start(sample))
+
+
+def _with_tokens(network: Network, params: Params, records: Iterable[np.void]) -> Iterator[Any]:
+    """A record that stops before an inserted block is taken through the rest of the backbone."""
+    if not network.backbone.spec.inserted:
+        yield from records
+        return
+    finish, params = jax.jit(network.tokens), jax.device_put(params)
+    for record in records:
+        tokens = finish(params, {"stream": record["stream"][None].astype(np.float32)})
+        yield {
+            "tokens": np.asarray(tokens)[0],
+            "attention": record["attention"],
+            "likeness": record["likeness"],
+        }
 
 
 def _with_features(dataset: Dataset, cache: FeatureCache, plain: Encoding, views: Encoding) -> Dataset:

@@ -1,21 +1,18 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from scipy.special import softmax
 
-from pdisco_jax.backbones.vit import ViT
-from pdisco_jax.methods.network import Network
+from pdisco_jax.backbones.vit import SIZES, ViT
+from pdisco_jax.methods.network import Network, variables
 from pdisco_jax.weights import dinov2
 from pdisco_jax.weights.loading import load_backbone
-from tests.helpers import DATA, VIT_SMALL, assert_close
+from tests.helpers import DATA, VIT_SMALL, assert_close, tiny_model, waves
 
 pytestmark = pytest.mark.optimised
-
-
-def waves(side):
-    x, y = np.meshgrid(np.arange(side) / side, np.arange(side) / side)
-    channels = [np.sin(9 * x + 4 * y**2), np.cos(13 * x * y), np.sin(7 * y - 3 * x**2)]
-    return np.stack(channels, axis=-1)[None].astype(np.float32)
 
 
 def tokens_of(source, side):
@@ -49,6 +46,52 @@ def test_the_giants_swiglu_matches_transformers(tmp_path, layout):
     )
     expected = np.load(DATA / "dinov2_transformers.npz")["swiglu_42/tokens"]
     assert_close(tokens_of(str(tmp_path / "g.safetensors"), 42), expected, 5e-5)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_freshly_expanded_backbone_equals_the_original(count):
+    model = tiny_model()
+    spec, params = dinov2.expand(model.backbone, model.params, count)
+    network, expected = (
+        Network(ViT(spec), None),
+        Network(ViT(model.backbone), None).tokens(model.params, waves(98)),
+    )
+    features = network.features(params, waves(98))
+    assert (spec.depth, "stream" in features) == (2 + count, True)
+    for inputs in (waves(98), features):
+        grids = network.grids(params, inputs)
+        assert_close(np.stack([grids.tokens, grids.frozen]), np.stack([expected] * 2), 1e-6)
+
+
+@pytest.mark.parametrize(("count", "places"), [(1, [12]), (3, [4, 9, 14]), (5, [2, 5, 9, 12, 16])])
+def test_each_inserted_block_copies_the_one_before_it(count, places):
+    params = {
+        f"backbone/block_{n}/{x}/kernel": np.array(n + 1) for n in range(12) for x in ("qkv", "mlp_out")
+    }
+    spec, params = dinov2.expand(SIZES["small"], params, count)
+    qkv, mlp_out = (
+        [params[f"backbone/block_{n}/{x}/kernel"] for n in range(spec.depth)] for x in ("qkv", "mlp_out")
+    )
+    assert spec.insertions == places == np.flatnonzero(np.equal(mlp_out, 0)).tolist()
+    assert np.delete(qkv, places).tolist() == list(range(1, 13))
+    assert all(qkv[n] == qkv[n - 1] for n in places)
+
+
+def test_rollout_and_keys_follow_from_each_blocks_projections():
+    model, product = tiny_model(), np.eye(54)
+    _, state = ViT(model.backbone).apply(
+        variables("backbone", model.params), waves(98), mutable="intermediates"
+    )
+    for index in range(2):
+        query, key = (
+            np.array(x[0, :, 0]) for x in state["intermediates"][f"block_{index}"]["query_and_key"][0]
+        )
+        mixed = softmax(query @ key.T / 8, axis=1) + np.eye(54)
+        product = mixed / mixed.sum(axis=1, keepdims=True) @ product
+    features = Network(ViT(model.backbone), None).features(model.params, waves(98), rollout=True)
+    assert_close(features["rollout"].ravel() / 49, product[0, 5:], 1e-6)
+    of_keys = Network(ViT(dataclasses.replace(model.backbone, output="keys")), None)
+    assert_close(of_keys.tokens(model.params, waves(98)).reshape(49, -1), key[5:], 1e-6)
 
 
 def as_facebookresearch(tensors):

@@ -1,14 +1,18 @@
+import multiprocessing
+import types
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from pdisco_jax.data.augmentation import turn_and_crop
+from pdisco_jax.data import workers
+from pdisco_jax.data.augmentation import distort, turn_and_crop
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.images import ImageFile
 from pdisco_jax.data.pipeline import evaluation_batches, training_batches
-from pdisco_jax.data.transforms import CentreCrop, View
+from pdisco_jax.data.transforms import BoxCrop, CentreCrop, View
 from tests.layouts import jpeg
 
 EXAMPLES = [Example(str(n), n, ImageFile(str(n), lambda n=n: jpeg(n))) for n in range(11)]
@@ -25,6 +29,24 @@ def batches(steps=range(6), seed=0, threads=1):
 def test_batches_are_the_same_for_any_thread_count_and_from_any_step():
     np.testing.assert_equal(batches(threads=5), batches())
     np.testing.assert_equal(batches(range(3, 6)), batches()[3:])
+
+
+def test_processes_give_the_same_batches_and_leave_none_behind(monkeypatch):
+    expected = batches()
+    monkeypatch.setattr(workers, "count", lambda *_: 2)
+    np.testing.assert_equal(batches(threads=0), expected)
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(
+    ("cores", "shared_gb", "steps", "expected"),
+    [(16, 64, 5000, 14), (16, 0.064, 5000, 0), (4, 64, 5000, 0), (16, 64, 10, 0)],
+)
+def test_processes_need_cores_shared_memory_and_a_long_run(monkeypatch, cores, shared_gb, steps, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=int(1e9 * shared_gb)))
+    monkeypatch.setattr("sys.platform", "linux")
+    assert workers.count(steps, 32, 3 * 518**2) == expected
 
 
 def test_each_epoch_and_seed_has_its_own_order_and_no_image_twice():
@@ -70,3 +92,25 @@ def test_augmentation_has_the_papers_ranges():
     assert np.abs(np.real(shifts)).max() == pytest.approx(40, abs=1.5)
     assert (np.abs(arms).min(), np.abs(arms).max()) == pytest.approx((0.8, 1.2), abs=0.03)
     assert np.histogram(np.angle(arms), 4, (-np.pi, np.pi))[0].min() > 50  # ±90°, flipped half the time
+
+
+@given(st.lists(st.integers(-50, 150), min_size=4, max_size=4))
+def test_any_box_gives_a_square_whose_mask_follows_its_pixels(box):
+    mask, crop = np.arange(90) // 30 == np.arange(60)[:, None] // 30, BoxCrop(90, 60, 56, box)
+    pixels = crop.image(Image.fromarray(mask).convert("RGB"))
+    assert pixels.shape == (56, 56, 3)
+    assert np.mean((pixels[..., 0] > 127) == crop.mask(mask)) > 0.95
+
+
+def test_keypoints_go_by_the_box_as_annotated():
+    keypoints = BoxCrop(90, 60, 224, (10.0, 20.0, 100.0, 40.0)).keypoints(np.array([[35, 49, 1], [5, 20, 0]]))
+    assert keypoints.tolist() == [[56, 162, 1], [-11, 0, 0]]
+
+
+def test_distortions_are_slight_flip_half_the_time_and_leave_no_blank():
+    rng, ramp = np.random.default_rng(0), np.tile(np.linspace(50, 250, 112).astype(np.uint8), (112, 1))
+    views = [distort(Image.fromarray(ramp), np.array([300, 200]), rng) for _ in range(100)]
+    likeness = np.array([np.corrcoef(view.ravel(), ramp.ravel())[0, 1] for view in views])
+    assert np.min(views) >= 50
+    assert 0.95 < np.abs(likeness).min() < 0.995
+    assert 35 < np.sum(likeness > 0) < 65

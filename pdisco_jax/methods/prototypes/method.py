@@ -14,10 +14,13 @@ from pdisco_jax import backbones
 from pdisco_jax.backbones.grids import Features, Grid
 from pdisco_jax.errors import UserError
 from pdisco_jax.methods.base import UNLEARNT, Loss, Method, Stage, Task
+from pdisco_jax.methods.head import unit
 from pdisco_jax.methods.network import Inputs, Params, variables
+from pdisco_jax.methods.part_clusters import cluster_parts
 from pdisco_jax.methods.per_class import cosines
 from pdisco_jax.methods.prototypes import clustering, foreground
 from pdisco_jax.methods.prototypes.head import PrototypeHead
+from pdisco_jax.methods.sample import Sample
 
 
 class PartPrototypes(Method):
@@ -35,6 +38,15 @@ class PartPrototypes(Method):
 
     def head_group(self, name: str) -> str:
         return UNLEARNT if name == "prototypes" else "classifier"
+
+    def clustered_start(self, sample: Sample) -> Params:
+        """Every class starts from the same parts, so that a prototype's number means the same in all."""
+        head, width = self.network.head, sample.tokens.shape[-1]
+        parts = cluster_parts(sample, head.num_parts, self.config.seed)
+        means = np.stack([sample.tokens[parts == part].sum(axis=0) for part in range(head.num_parts)])
+        background = np.random.default_rng(self.config.seed).normal(0, 0.02, (1, head.num_parts, width))
+        shared = np.tile(unit(jnp.asarray(means)), (head.num_classes, 1, 1))
+        return {"head/prototypes": np.concatenate([shared, background], dtype=np.float32)}
 
     def stages(self) -> list[Stage]:
         train = self.config.train

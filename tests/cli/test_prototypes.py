@@ -1,0 +1,213 @@
+"""Part prototypes through the commands."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import save_file
+
+import pdisco_jax
+from pdisco_jax import cli
+from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.data.sources import open_dataset
+from pdisco_jax.data.transforms import View
+from pdisco_jax.report.monitor import Monitor
+from pdisco_jax.scoring import Options, Scorer
+from pdisco_jax.training.evaluation import Evaluator
+from pdisco_jax.weights import dinov2
+from pdisco_jax.weights.backbone import Backbone
+from pdisco_jax.weights.loading import load_backbone, load_model
+from tests.helpers import DATA, TINY, TINY_RESNET, VIT_SMALL, as_flags, assert_close
+from tests.layouts import jpeg, write, write_attributes, write_cub
+
+# Two steps an epoch: the first stage ends after step 4, and the second after step 8.
+SETTINGS = {
+    "model.backbone": TINY,
+    "model.num_parts": 3,
+    "data.image_size": 56,
+    "data.passes": 1,
+    "train.batch_size": 4,
+    "train.first_epochs": 2,
+    "train.epochs": 2,
+    "train.num_devices": 1,
+}
+
+
+@pytest.fixture(scope="module")
+def cub(tmp_path_factory):
+    return write_attributes(write_cub(tmp_path_factory.mktemp("data") / "cub"))
+
+
+@pytest.fixture(scope="module")
+def command(cub):
+    def words(config, workdir, changes=None):
+        return [
+            "train",
+            f"--config={config}",
+            f"--data={cub}",
+            f"--workdir={workdir}",
+            *as_flags(SETTINGS | (changes or {})),
+        ]
+
+    return words
+
+
+@pytest.fixture(scope="module")
+def run(command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert cli.main(command("prototypes_cub:concepts", folder)) == 0
+    return folder
+
+
+def authors_checkpoint(backbone, prototypes):
+    """The release's keys, around any backbone."""
+    tensors = dinov2.to_original_layout(Backbone(*dinov2.expand(*load_backbone(str(backbone)), 1)).to_torch())
+    head = {"prototypes": prototypes, "classifier.weights": np.zeros_like(prototypes[1:, :, 0])}
+    return {f"backbone.dino.{key}": np.ascontiguousarray(x) for key, x in tensors.items()} | head
+
+
+@pytest.mark.optimised
+def test_the_authors_prototypes_get_the_authors_scores(real_data, tmp_path):
+    oracle = np.load(DATA / "prototypes_cub10.npz")
+    save_file(authors_checkpoint(VIT_SMALL, oracle["prototypes"]), tmp_path / "theirs.safetensors")
+    scorer = Scorer(
+        str(tmp_path / "theirs.safetensors"), open_dataset(str(real_data / "cub10")), Options(num_devices=1)
+    )
+    scores = Evaluator(scorer.forward, scorer.dataset).evaluate(scorer.params, "test", brief=True)
+    for name in ("top1", "consistency", "distinctiveness"):
+        assert scores[name] == pytest.approx(oracle[name], abs=0.05)
+
+
+def test_ckpt_pth_there_and_back(tmp_path, pdisco, refusal):
+    torch = pytest.importorskip("torch")
+    tensors = authors_checkpoint(TINY, np.random.default_rng(0).normal(size=(6, 3, 64)).astype(np.float32))
+    settings = {"num_splits": 1, "temperature": 0.5, "dataset": "CUB"}
+    torch.save(
+        {"state_dict": {key: torch.tensor(x) for key, x in tensors.items()}, "hparams": settings},
+        tmp_path / "ckpt.pth",
+    )
+    pdisco("convert", tmp_path / "ckpt.pth", tmp_path / "ours")
+    assert "Name a .pth file" in refusal("convert", tmp_path / "ours", tmp_path / "back", "--to=torch")
+    pdisco("convert", tmp_path / "ours", tmp_path / "back.pth", "--to=torch")
+
+    back = torch.load(tmp_path / "back.pth", weights_only=True)
+    assert (back["state_dict"].keys(), settings.items() <= back["hparams"].items()) == (tensors.keys(), True)
+    assert back["state_dict"]["backbone.dino.pos_embed"].shape == (1, 1370, 64)  # as their model has it
+    ours, again = (load_model(str(tmp_path / name)) for name in ("ours", "back.pth"))
+    assert (ours.backbone.inserted, ours.head.temperature, ours.framing) == (1, 0.5, "box")
+    for name, x in ours.params.items():
+        assert_close(again.params[name], x, 1e-6)
+
+
+def test_a_run_has_the_scores_that_its_data_allows_and_says_why_not_the_others(run, cub, capsys):
+    assert cli.main(["evaluate", str(run), f"--data={cub}", "--json", "--batch-size=7"]) == 0
+    printed, stored = capsys.readouterr(), json.loads((run / "metrics.json").read_text())
+    assert json.loads(printed.out) == pytest.approx(stored, abs=1e-3)
+    assert {"consistency", "stability", "distinctiveness", "concept_accuracy", "nmi"} <= stored.keys()
+    assert "the data has no masks: foreground_iou, background_iou, comprehensiveness" in printed.err
+
+
+def test_concept_accuracy_is_against_each_classs_attributes(run, cub):
+    model, test = pdisco_jax.load(run), open_dataset(str(cub)).test
+    assert model.concept_names == ("has_crown::red", "has_bill::=long")
+    found = model.predict([View(56, "box").plain(example) for example in test]).concepts > 0.5
+    truth = [[example.label >= 2, example.label <= 1] for example in test]
+    stored = json.loads((run / "metrics.json").read_text())
+    assert stored["concept_accuracy"] == pytest.approx(100 * np.mean(found == truth))
+
+
+def test_each_thumbnail_is_its_prototypes_best_match_in_its_own_class(run, cub):
+    model, stored = pdisco_jax.load(run), load_model(str(run))
+    examples = [example for example in open_dataset(str(cub)).train if example.label == 3]
+    network = stored.network(Compute())
+    tokens = network.tokens(
+        model.params, network.normalisation(np.stack(list(map(network.view.plain, examples))))
+    )
+    activations = network.read_out(model.params, tokens, np.full(2, 3)).activations
+    for part in range(3):
+        image, row, column = np.unravel_index(activations[..., part].argmax(), activations.shape[:3])
+        exemplar = stored.exemplars[3, part]
+        assert (exemplar.source, 4 * exemplar.x, 4 * exemplar.y) == (
+            examples[image].name,
+            column + 0.5,
+            row + 0.5,
+        )
+        assert (
+            np.abs(np.subtract(exemplar.image(), View(168, "box").plain(examples[image]), dtype=float)).mean()
+            < 3
+        )
+    assert "training photos" in json.loads((run / "model/training_thumbnails.json").read_text())["note"]
+    assert 'id="explanations"' in (run / "report.html").read_text()
+
+
+def test_predict_uses_a_photo_whole_and_explains_it_exactly(run, tmp_path, pdisco):
+    write(photo := tmp_path / "wide.jpg", jpeg(size=(200, 60)))
+    pdisco("predict", run, photo, "--out", tmp_path / "out")
+    (row,) = csv.DictReader((tmp_path / "out/predictions.csv").open())
+    model = pdisco_jax.load(run)
+    result = model.predict(Image.open(photo).resize((56, 56), Image.Resampling.BILINEAR))
+    assert sum(float(row[f"part{n}_logit"]) for n in (1, 2, 3)) == pytest.approx(
+        result.logits.max(), abs=1e-4
+    )
+    assert set(row["concepts"].split("; ")) <= {
+        "",
+        *np.compress(result.concepts[0] > 0.5, model.concept_names),
+    }
+    assert Image.open(tmp_path / "out" / row["mask"]).size == (200, 60)
+    drawn = np.subtract(Image.open(tmp_path / "out" / row["explanation"]), model.explain(photo), dtype=float)
+    assert np.abs(drawn).mean() < 3
+
+
+@pytest.mark.parametrize("step", [2, 5])
+def test_a_run_resumes_in_either_stage_to_the_same_bits(run, command, tmp_path, monkeypatch, step):
+    words = command("prototypes_cub:concepts", tmp_path, {"train.checkpoint_every": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitor, "step_done", lambda _, done, __: done > step and interrupt())
+        assert cli.main(words) == 130
+    assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == [str(step)]
+    assert cli.main(words) == 0
+    np.testing.assert_equal(load_model(str(tmp_path)).params, load_model(str(run)).params)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def test_class_folders_with_a_lone_image_papr_and_no_thumbnails(tmp_path, pdisco):
+    for n, name in enumerate(["owl"] * 5 + ["jay"] * 3 + ["wren"]):
+        write(tmp_path / f"photos/{name}/{n}.jpg", jpeg(n))
+    flags = as_flags(
+        SETTINGS | {"model.guide": TINY_RESNET, "model.thumbnails": False, "data.cached_views": 2}
+    )
+    pdisco(
+        "train",
+        "--config=prototypes_folder:papr",
+        *flags,
+        "--data",
+        tmp_path / "photos",
+        "--workdir",
+        tmp_path / "run",
+    )
+    assert sorted(file.name for file in (tmp_path / "run/model").iterdir()) == [
+        "config.json",
+        "model.safetensors",
+    ]
+    assert "training photos" not in (tmp_path / "run/report.html").read_text()
+    assert pdisco_jax.load(tmp_path / "run").explain(tmp_path / "photos/wren/8.jpg").width < 2 * 224
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.inserted_blocks": 3}, "only 2 blocks"),
+        ({"model.foreground": "papr"}, "needs a ResNet as model.guide"),
+        ({"train.accumulation_steps": 2}, "whole batch at once"),
+        ({"model.backbone": TINY_RESNET}, "model.inserted_blocks=0"),
+        ({"model.backbone_mode": "full", "data.cached_views": 2}, "needs model.backbone_mode=frozen"),
+    ],
+)
+def test_settings_that_cannot_go_together_are_named(command, tmp_path, capsys, changes, message):
+    assert cli.main(command("prototypes_cub", tmp_path, changes)) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
