@@ -33,7 +33,7 @@ from pdisco_jax.training.forward import Forward
 from pdisco_jax.training.loop import Trainer
 from pdisco_jax.training.preparation import prepare
 from pdisco_jax.training.step import BatchPlan, random_key
-from pdisco_jax.weights.exemplars import EXEMPLARS_FILE, Exemplars
+from pdisco_jax.weights.exemplars import EXEMPLARS_FILE, Exemplars, write_exemplars
 from pdisco_jax.weights.loading import load_backbone
 from pdisco_jax.weights.model import MODEL_FOLDER, Model, save_model
 
@@ -80,7 +80,7 @@ def _run(
     out: epath.Path,
 ) -> dict[str, Any]:
     config, network = method.config, method.network
-    params = params | network.init_head(random_key(config.seed, "head"))
+    params = params | method.random_start(random_key(config.seed, "head"))
     dataset, params = prepare(method, params, dataset, plan.mesh, resuming=checkpoints.exist())
     forward = Forward(network, plan.mesh)
     project = functools.partial(nearest.projected, forward, dataset.train)
@@ -89,7 +89,9 @@ def _run(
 
     has_exemplars = network.head.parts_per_class and config.model.thumbnails
     exemplars = nearest.find_exemplars(forward, trainer.params, dataset.train) if has_exemplars else {}
-    if hosts.is_leader() and not (out / MODEL_FOLDER).exists():
+    if (out / MODEL_FOLDER).exists():
+        write_exemplars(out / MODEL_FOLDER, exemplars)  # model.thumbnails may have changed
+    elif hosts.is_leader():
         _save(method, params | jax.device_get(trainer.trained), dataset, exemplars, out / MODEL_FOLDER)
     return _conclude(evaluator, trainer.params, Explainer(network.head, exemplars), out)
 
@@ -110,7 +112,7 @@ def _save(method: Method, params: Params, dataset: Dataset, exemplars: Exemplars
     save_model(model, folder)
     if exemplars:
         log.info(
-            "%s and the report hold thumbnails of training photos. model.thumbnails=false leaves them out.",
+            "%s holds thumbnails of training photos. To remove them, run again with model.thumbnails=false.",
             folder / EXEMPLARS_FILE,
         )
 
@@ -123,7 +125,8 @@ def _check_data(dataset: Dataset, config: ConfigDict) -> None:
             "No image is left to score. Use --config=folder or set data.validation_fraction, "
             "and give some class two images."
         )
-    if (images := len(_epoch(dataset, config))) < config.train.batch_size:
+    trains = config.train.epochs or config.train.first_epochs
+    if trains and (images := len(_epoch(dataset, config))) < config.train.batch_size:
         raise UserError(
             f"train.batch_size is {config.train.batch_size}, but there are only {images} training images."
         )

@@ -77,7 +77,7 @@ def tiny_method(source, settings=None, backbone=TINY):
     config = load_config(source, {"data.image_size": 56, "model.num_parts": 3} | (settings or {}))
     spec, params = load_backbone(str(backbone)).fitted_to(config)
     method = make_method(config, spec, task_of(5))
-    return method, params | method.network.init_head(jax.random.key(0))
+    return method, params | method.random_start(jax.random.key(0))
 
 
 def as_flags(settings):
@@ -133,7 +133,7 @@ def sharded_gradients(method, params, batch, stage=None):
     )
     frozen = method.network.cast_for_products(frozen)
     grads, logged, updates = jax.device_get(
-        jax.jit(function)(trained, frozen, plan.place(batch), jax.random.key(0))
+        devices.jit(function)(trained, frozen, plan.place(batch), jax.random.key(0))
     )
     return grads, logged | updates
 

@@ -167,7 +167,7 @@ def measure(args: argparse.Namespace) -> dict[str, object]:
     labels = torch.randint(200, shape[:1], device=device)
     function = model if args.case == "inference" else model.loss
     if tuned:
-        function = torch.compile(function, mode="max-autotune" if device.type == "cuda" else None)
+        function = torch.compile(function, mode=args.compile_mode if device.type == "cuda" else None)
     step = model.make_step(function) if args.case == "prototypes" else make_step(model, function)
 
     def seconds(calls: int) -> float:
@@ -203,6 +203,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=("check", "train", "prototypes", "inference"))
     parser.add_argument("--mode", choices=("eager", "compiled"), default="eager")
+    parser.add_argument("--compile-mode", default="reduce-overhead", help="torch.compile's, on a GPU")
     parser.add_argument("--backbone", choices=WIDTHS, default="small")
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--batch-size", type=int, default=8)

@@ -11,6 +11,6 @@ from pdisco_jax.config_files import load_config
 def get_config() -> ConfigDict:
     config = load_config("cub")
     config.method = "dino_kmeans"
-    config.data.augment = False
+    config.train.epochs = 0
     config.model.update(backbone_mode="frozen", backbone_output="keys", start="clustered")
     return config

@@ -26,9 +26,9 @@ from pdisco_jax.data.pipeline import training_batches
 from pdisco_jax.methods import make_method
 from pdisco_jax.methods.base import Method, Task
 from pdisco_jax.methods.network import Params
+from pdisco_jax.prediction.predictor import pixels_program
 from pdisco_jax.training.batching import default_batch_size
 from pdisco_jax.training.checkpoints import Checkpoints
-from pdisco_jax.training.forward import Forward
 from pdisco_jax.training.loop import Trainer
 from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
 
@@ -106,12 +106,11 @@ def inference(bench: Bench) -> Iterator[Row]:
     """One image a device, and then evaluation's batch."""
     network, mesh = bench.method.network, bench.plan.mesh
     params = devices.place(network.cast_for_products(bench.params), mesh)
-    forward = Forward(network, mesh).program
+    forward = pixels_program(network, mesh)
     for size in sorted({mesh.size, default_batch_size(bench.spec, mesh)}):
-        batch = devices.place({"image": bench.pixels(size), "index": np.arange(size)}, mesh, devices.BY_IMAGE)
-        split, noisy = devices.place((np.int32(0), np.False_), mesh)
-        program, costs = compile_timed(forward, params, split, True, batch, noisy)
-        rates = bench.clock.rates(functools.partial(program, params, split, batch, noisy), size)
+        inputs = params, devices.place(bench.pixels(size), mesh, devices.BY_IMAGE)
+        program, costs = compile_timed(forward, *inputs)
+        rates = bench.clock.rates(functools.partial(program, *inputs), size)
         yield {"batch_size": size, "flops": arithmetic.forward(bench.spec), **spread(rates), **costs}
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,8 @@ from pdisco_jax.backbones.vit import SIZES
 from pdisco_jax.benchmark.cases import CASES, Bench, Row
 from pdisco_jax.benchmark.timing import Clock, product_rate
 from pdisco_jax.config import PATCH_SIZE, check_config, default_config
+
+log = logging.getLogger(__name__)
 
 _GROUP = 8
 
@@ -53,6 +56,9 @@ def run_suite(
                         "product_flops": rate,
                     }
                     row["share_of_product_rate"] = row["images_per_second"] * flops / (count * rate)
+                log.info(
+                    "%s, ViT %s at %d pixels: %.1f images/s.", case, backbone, size, row["images_per_second"]
+                )
                 yield {"case": case, "backbone": backbone, "image_size": size, "devices": count} | row
 
 

@@ -25,8 +25,8 @@ COMMANDS = {
     for command in (train, evaluate, predict, report, convert, export, download, sweep, benchmark)
 }
 _OUT_OF_MEMORY = (
-    "A device ran out of memory. To train, set --config.train.remat=true or raise train.accumulation_steps. "
-    "To evaluate or benchmark, lower --batch-size."
+    "A device ran out of memory. To train, set --config.train.remat=true or, if the method allows, "
+    "raise train.accumulation_steps. To evaluate or benchmark, lower --batch-size."
 )
 
 

@@ -59,6 +59,7 @@ class Method(abc.ABC):
     """A head, and the way to train it."""
 
     head_type: ClassVar[type[Head]]
+    draws_extras: ClassVar[bool] = False  # whether they depend on `encode`'s keys
 
     def __init__(self, config: ConfigDict, backbone: backbones.Module, task: Task) -> None:
         self.config, self.task = config, task
@@ -87,8 +88,12 @@ class Method(abc.ABC):
         """All that is random for the image at `index` of the global batch, given the step's key."""
         return None
 
+    def random_start(self, key: PRNGKeyArray) -> Params:
+        """The head's parameters, and any others that only training needs."""
+        return self.network.init_head(key)
+
     def clustered_start(self, sample: Sample) -> Params:
-        """Those of the head's parameters that clustering can set."""
+        """Those of them that clustering can set."""
         raise UserError(f"The method {self.config.method} has no clustered start. Set model.start=random.")
 
     def constrain(self, trained: Params) -> Params:

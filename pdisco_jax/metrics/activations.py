@@ -9,6 +9,7 @@ from clu.metrics import Average
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from pdisco_jax import resampling
+from pdisco_jax.data.transforms import IMAGENET_STD, Normalisation
 from pdisco_jax.metrics.agreement import Valid
 from pdisco_jax.metrics.state import Scores, State
 
@@ -22,11 +23,14 @@ _CONSISTENT = 80  # percent of the images
 _COVERED = 0.6  # of a map's range
 
 
-def perturbed(images: Array, keys: PRNGKeyArray, wanted: Bool[Array, ""]) -> Array:
-    """Stability's noise, on normalised images. As a branch, it saves compiling a backbone twice."""
+def perturbed(
+    images: Array, normalisation: Normalisation, keys: PRNGKeyArray, wanted: Bool[Array, ""]
+) -> Array:
+    """Stability's noise, as strong in pixels under any normalisation. As a branch, it saves a compilation."""
+    scale = np.divide(IMAGENET_STD, normalisation.std, dtype=np.float32)
 
     def add_noise(image: Array, key: PRNGKeyArray) -> Array:
-        return image + jnp.clip(0.2 * jax.random.normal(key, image.shape), -0.25, 0.25)
+        return image + scale * jnp.clip(0.2 * jax.random.normal(key, image.shape), -0.25, 0.25)
 
     return jax.lax.cond(wanted, jax.vmap(add_noise), lambda images, _: images, images, keys)
 

@@ -5,10 +5,11 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Real, UInt8
 from PIL import Image
 from scipy.special import expit
@@ -19,7 +20,7 @@ from pdisco_jax.data.transforms import View
 from pdisco_jax.devices import BY_IMAGE, REPLICATED
 from pdisco_jax.errors import UserError
 from pdisco_jax.methods.head import Outputs
-from pdisco_jax.methods.network import Params
+from pdisco_jax.methods.network import Network, Params
 from pdisco_jax.prediction.result import Prediction
 from pdisco_jax.prediction.windows import Source, Windows
 from pdisco_jax.report import overlays
@@ -36,6 +37,11 @@ class Seen(NamedTuple):
     windows: Windows
     maps: Float[np.ndarray, "windows grid grid channels"]
     outputs: Outputs  # of evaluation's crop
+
+
+def pixels_program(network: Network, mesh: Mesh) -> Any:
+    """From parameters and a batch of pixels to `Outputs`, on all devices."""
+    return devices.jit(devices.per_device(network.on_pixels, mesh, (REPLICATED, BY_IMAGE), BY_IMAGE))
 
 
 class Predictor:
@@ -55,9 +61,7 @@ class Predictor:
         self._batch_size = default_batch_size(spec, self._mesh)
         if self._network.backbone.compute.in_pieces:
             self._batch_size = self._mesh.size * self._network.piece_size
-        self._forward = devices.jit(
-            devices.per_device(self._network.on_pixels, self._mesh, (REPLICATED, BY_IMAGE), BY_IMAGE)
-        )
+        self._forward = pixels_program(self._network, self._mesh)
 
     def __repr__(self) -> str:
         return f"Predictor({self.num_parts} parts, {len(self.class_names)} classes, {self.image_size} pixels)"

@@ -84,11 +84,12 @@ def _framed(
 
 
 def _lit(view: Image.Image, activation: np.ndarray, colour: tuple[int, ...]) -> Image.Image:
-    """The image, darker where the prototype is less active."""
+    """The image in grey, tinted where the prototype is active."""
     strength = ((activation - activation.min()) / (np.ptp(activation) or 1)) ** 3
-    light = Image.fromarray((40 + 215 * strength).astype(np.uint8)).resize(
-        view.size, Image.Resampling.BICUBIC
-    )
+    tint = Image.fromarray((200 * strength).astype(np.uint8)).resize(view.size, Image.Resampling.BICUBIC)
+    grey = view.convert("L").point(lambda x: 70 + x * 2 // 3).convert("RGB")
     return _framed(
-        Image.composite(view, Image.new("RGB", view.size), light), _box_round(*peak_of(activation)), colour
+        Image.composite(Image.new("RGB", view.size, colour), grey, tint),
+        _box_round(*peak_of(activation)),
+        colour,
     )

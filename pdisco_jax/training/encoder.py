@@ -36,6 +36,8 @@ class Encoding:
     count: int = 1
     noisy: bool = False  # with stability's noise, for seed 0
     extras: str = ""  # the method's
+    # Whether it is random, so that pixels cannot stand in for it. The fields above decide that.
+    is_drawn: bool = dataclasses.field(default=False, repr=False)
 
 
 class Encoder:
@@ -106,7 +108,7 @@ class Encoder:
 
         def encode(params: Params, batch: Batch, noisy: Array) -> Features:
             keys = image_keys(random_key(0, "views"), batch["index"])
-            images = perturbed(network.normalisation(batch["image"]), keys, noisy)
+            images = perturbed(network.normalisation(batch["image"]), network.normalisation, keys, noisy)
             features = (
                 self._method.encode(params, images, keys) if extras else network.features(params, images)
             )

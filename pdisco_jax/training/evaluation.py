@@ -30,7 +30,7 @@ from pdisco_jax.metrics.foreground import ForegroundIoU
 from pdisco_jax.metrics.keypoints import Landmarks
 from pdisco_jax.metrics.state import State, total
 from pdisco_jax.training.batching import ahead, with_progress
-from pdisco_jax.training.forward import Forward
+from pdisco_jax.training.forward import Forward, Readings
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Evaluator:
         forward, examples = self.forward, self.dataset.split(split)
         noisy = needs_noise(examples) and forward.protocol == "default" and not brief
         results = (
-            (seen.predicted, self._measure(seen.scored, stirred and stirred.scored, batch))
+            (seen.predicted, self._measure(seen, stirred, batch))
             for batch, seen, stirred in forward.run(params, examples, split, noisy=noisy)
         )
 
@@ -89,7 +89,7 @@ class Evaluator:
         """What the keypoint error is fitted on."""
         examples = [example.without_annotations(keep_keypoints=True) for example in self.dataset.train]
         batches = self.forward.run(params, examples, "train", classifies=False)
-        states = ahead(self._locate(seen.scored, batch) for batch, seen, _ in batches)
+        states = ahead(self._locate(seen.predicted, batch) for batch, seen, _ in batches)
         return total(with_progress(states, "Scoring train", len(examples), self.forward.batch_size))[
             "landmarks"
         ]
@@ -100,8 +100,9 @@ class Evaluator:
             "landmarks": Landmarks.of(outputs.maps, batch["keypoints"], batch["box"], size, batch["valid"])
         }
 
-    def _states(self, outputs: Outputs, noisy: Outputs | None, batch: Batch) -> dict[str, State]:
-        maps, labels, valid = outputs.maps, batch["label"], batch["valid"]
+    def _states(self, seen: Readings, noisy: Readings | None, batch: Batch) -> dict[str, State]:
+        """Only the four scores of activations are told the true class, as their definition asks."""
+        outputs, maps, labels, valid = seen.predicted, seen.predicted.maps, batch["label"], batch["valid"]
         states: dict[str, State] = {}
         if self._network.head.classifies:
             states["accuracy"] = Accuracy.of(outputs.logits, labels, valid)
@@ -122,11 +123,11 @@ class Evaluator:
         if "foreground" in batch:
             states["foreground"] = ForegroundIoU.of(maps, batch["foreground"], valid)
         return states | (
-            self._activation_states(outputs, noisy, batch) if self.forward.protocol == "default" else {}
+            self._activation_states(seen, noisy, batch) if self.forward.protocol == "default" else {}
         )
 
-    def _activation_states(self, outputs: Outputs, noisy: Outputs | None, batch: Batch) -> dict[str, State]:
-        activations, valid = self._activations(outputs), batch["valid"]
+    def _activation_states(self, seen: Readings, noisy: Readings | None, batch: Batch) -> dict[str, State]:
+        activations, valid = self._activations(seen), batch["valid"]
         states: dict[str, State] = {}
         if "keypoints" in batch:
             hit = functools.partial(keypoints_hit, keypoints=batch["keypoints"], size=self._network.view.size)
@@ -142,9 +143,9 @@ class Evaluator:
             states["comprehensiveness"] = Comprehensiveness.of(activations, batch["foreground"], valid)
         return states
 
-    def _activations(self, outputs: Outputs) -> Array:
+    def _activations(self, seen: Readings) -> Array:
         """A head with no activations of its own gives its parts' maps, averaged over each token's cell."""
-        if outputs.activations is not None:
+        if (outputs := seen.scored).activations is not None:
             return outputs.activations
         grid, times = self._network.backbone.spec.grid, self._network.head.enlargement
         return (

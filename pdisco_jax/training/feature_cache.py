@@ -16,6 +16,7 @@ from etils import epath
 
 from pdisco_jax import hosts
 from pdisco_jax.data.dataset import Example
+from pdisco_jax.errors import UserError
 from pdisco_jax.files import atomically, cache_dir, remove_dead_drafts
 from pdisco_jax.training.encoder import Encoder, Encoding
 
@@ -64,7 +65,7 @@ class FeatureCache:
         if hosts.everywhere(path.exists() and path.stat().st_size == size):
             report(f"reused from {self._folder}")
             path.touch()
-        elif fits_disk and (fits_memory or self._disk_is_quicker(examples, encoding)):
+        elif fits_disk and (fits_memory or encoding.is_drawn or self._disk_is_quicker(examples, encoding)):
             report(f"computed once, and kept in {self._folder}")
             with atomically(epath.Path(path), locked=True) as draft, open(draft, "wb") as file:
                 file.writelines(x.tobytes() for x in self._encoder.encode(encoding, examples))
@@ -76,6 +77,11 @@ class FeatureCache:
             return np.fromiter(
                 self._encoder.encode(encoding, examples), record, size // record.itemsize
             ).__getitem__
+        elif encoding.is_drawn:  # Drawing anew would be another recipe.
+            raise UserError(
+                f"The {title} need {size / 1e9:.1f} GB, in {self._folder} or in data.cache_gb. "
+                "Make room, or lower data.cached_views."
+            )
         else:
             report(f"recomputed at each use: {self._folder} is too {'slow' if fits_disk else 'full'}")
             return None

@@ -33,9 +33,10 @@ def prepare(
 ) -> tuple[Dataset, Params]:
     """The data, with features where the recipe lets them be reused, and the parameters to start from."""
     config, plain = method.config, Encoding(method.network.view)
-    views = Encoding(method.view, config.data.cached_views, extras=method.extras)
-    if dataclasses.replace(views, count=1) == plain:
-        views = plain
+    is_drawn = config.data.augment or (method.draws_extras and bool(method.extras))
+    views = Encoding(
+        method.view, config.data.cached_views if is_drawn else 1, extras=method.extras, is_drawn=is_drawn
+    )
     caches = config.model.backbone_mode == "frozen" and views.count > 0
     clusters = config.model.start == "clustered" and not resuming
     if not (caches or resuming):  # caching reads every image anyway

@@ -89,7 +89,7 @@ def initial_state(method: Method, trained: Params, mesh: Mesh) -> TrainState:
     @jax.jit
     def build(params: Params) -> TrainState:
         average = params if method.config.optimizer.average_decay else {}
-        return TrainState(jnp.int32(0), params, optimizer.init(params), jax.tree.map(jnp.zeros_like, average))
+        return TrainState(jnp.int32(0), params, optimizer.init(params), jax.tree.map(jnp.copy, average))
 
     return devices.place(build(trained), mesh)
 

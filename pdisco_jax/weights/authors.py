@@ -54,7 +54,11 @@ def from_torch(tensors: Tensors) -> Model:
     )
     params = key_table.from_torch(_key_table(spec, head), tensors)
     return Model(
-        "pdiscoformer", spec, head, params, normalisation=UNNORMALISED if is_original else Normalisation()
+        "pdisconet" if modulation == "scale" else "pdiscoformer",
+        spec,
+        head,
+        params,
+        normalisation=UNNORMALISED if is_original else Normalisation(),
     )
 
 

@@ -45,6 +45,8 @@ def write_exemplars(folder: epath.Path, exemplars: Exemplars) -> None:
     rows = [{"class": label, "part": part, **dataclasses.asdict(x)} for (label, part), x in exemplars.items()]
     if rows:
         write_json(folder / EXEMPLARS_FILE, {"note": _NOTE, "prototypes": rows})
+    else:
+        (folder / EXEMPLARS_FILE).unlink(missing_ok=True)
 
 
 def read_exemplars(folder: epath.Path) -> Exemplars:

@@ -47,6 +47,8 @@ def to_torch(model: Model) -> tuple[Tensors, dict[str, Any]]:
         isinstance(spec, ViTSpec) and spec.registers and not spec.swiglu and spec.image_size == _IMAGE_SIZE
     ):
         raise UserError(f"The authors' code takes only DINOv2 with registers, at {_IMAGE_SIZE} pixels.")
+    if spec.width > _PRETRAINED.width:
+        raise UserError("The authors' code takes only ViT-S and ViT-B.")
     spec, params = dinov2.unresize(spec, model.params, _PRETRAINED.grid)
     tensors = key_table.to_torch(_key_table(spec, head), params)
     own = {row.key: tensors.pop(row.key) for row in _head_rows(spec, head)}

@@ -75,6 +75,7 @@ def test_it_trains_scores_reports_and_predicts(name, cub, tmp_path, pdisco, monk
         )
 
     if not classifies:
+        pdisco("export", run, tmp_path / "exported")
         pdisco("report", run, TINY, "--data", cub, "--out", tmp_path / "both.html", "--num-devices=1")
         page = (tmp_path / "both.html").read_text()
         assert (page.count("<img"), f"{scores['nmi']:.1f}" in page, name in page) == (24, True, True)

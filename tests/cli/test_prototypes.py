@@ -1,7 +1,9 @@
 """Part prototypes through the commands."""
 
 import csv
+import dataclasses
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.transforms import View
 from pdisco_jax.report.monitor import Monitor
 from pdisco_jax.scoring import Options, Scorer
+from pdisco_jax.training import feature_cache
 from pdisco_jax.training.evaluation import Evaluator
 from pdisco_jax.weights import dinov2
 from pdisco_jax.weights.backbone import Backbone
@@ -175,7 +178,33 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-def test_class_folders_with_a_lone_image_papr_and_no_thumbnails(tmp_path, pdisco):
+def test_thumbnails_can_be_taken_out_of_a_finished_run(run, command, tmp_path):
+    shutil.copytree(run, tmp_path, dirs_exist_ok=True)
+    assert cli.main(command("prototypes_cub:concepts", tmp_path, {"model.thumbnails": False})) == 0
+    assert not load_model(str(tmp_path)).exemplars
+    assert "training photos" not in (tmp_path / "report.html").read_text()
+
+
+def test_only_the_scores_of_activations_are_told_the_true_class(run, cub):
+    dataset = open_dataset(str(cub))
+    shifted = [dataclasses.replace(example, label=(example.label + 1) % 5) for example in dataset.test]
+    right, wrong = (
+        Scorer(str(run), dataclasses.replace(dataset, test=x), Options()).scores()
+        for x in (dataset.test, shifted)
+    )
+    assert all(right[name] == wrong[name] for name in ("nmi", "keypoint_error", "map_entropy"))
+    assert right["distinctiveness"] != wrong["distinctiveness"]
+
+
+def test_drawn_views_are_never_quietly_drawn_anew(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PDISCO_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(feature_cache, "_free_bytes", lambda _: 0)
+    assert cli.main(command("prototypes_cub:fast", tmp_path / "run", {"data.cache_gb": 0})) == 1
+    assert "lower data.cached_views" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("config", ["prototypes_folder", "prototypes_folder:papr"])
+def test_class_folders_with_a_lone_image_and_no_thumbnails(tmp_path, pdisco, config):
     for n, name in enumerate(["owl"] * 5 + ["jay"] * 3 + ["wren"]):
         write(tmp_path / f"photos/{name}/{n}.jpg", jpeg(n))
     flags = as_flags(
@@ -183,7 +212,7 @@ def test_class_folders_with_a_lone_image_papr_and_no_thumbnails(tmp_path, pdisco
     )
     pdisco(
         "train",
-        "--config=prototypes_folder:papr",
+        f"--config={config}",
         *flags,
         "--data",
         tmp_path / "photos",
@@ -194,7 +223,6 @@ def test_class_folders_with_a_lone_image_papr_and_no_thumbnails(tmp_path, pdisco
         "config.json",
         "model.safetensors",
     ]
-    assert "training photos" not in (tmp_path / "run/report.html").read_text()
     assert pdisco_jax.load(tmp_path / "run").explain(tmp_path / "photos/wren/8.jpg").width < 2 * 224
 
 

@@ -14,6 +14,7 @@ from pdisco_jax.methods.network import Network
 from pdisco_jax.methods.per_class import cosines
 from pdisco_jax.methods.prototypes import clustering, foreground
 from pdisco_jax.methods.prototypes.method import PartPrototypes
+from pdisco_jax.methods.sample import Sample
 from tests.helpers import (
     DATA,
     assert_close,
@@ -46,7 +47,7 @@ class GivenTokens(Network):
 
 
 class GivenForeground(PartPrototypes):
-    def find_foreground(self, frozen, features):
+    def find_foreground(self, params, frozen, features):
         return features["foreground"] > 0
 
 
@@ -90,6 +91,19 @@ def test_the_principal_component_finds_the_object_whatever_its_sign(seed):
     assert abs(np.corrcoef(first, np.ravel(scores))[0, 1]) > 0.99999
     for sign in (1, -1):
         np.testing.assert_array_equal(on_devices(foreground.cut_and_orient)(sign * scores), inside)
+
+
+def test_the_clustered_start_shares_its_parts_among_classes_and_knows_the_object():
+    rng, kinds = np.random.default_rng(0), np.zeros((12, 8, 8), int)
+    kinds[:, 2:4, 2:6], kinds[:, 4:6, 2:6] = 1, 2
+    looks = np.eye(64)[[0, 1, 1]] * 3 + np.eye(64)[[2, 3, 4]]
+    tokens = (looks[kinds] + 0.05 * rng.normal(size=(12, 8, 8, 64))).astype(np.float32)
+    signs = 0.1 + (kinds > 0).reshape(12, 64)
+    method, _ = tiny_method("prototypes_folder", {"model.num_parts": 2})
+    start = method.clustered_start(Sample(tokens.reshape(12, 64, 64), signs, signs))
+    np.testing.assert_array_equal(method.find_foreground(start, tokens, {}), kinds > 0)
+    nearest = (start["head/prototypes"][:-1] @ looks.T).argmax(axis=-1).tolist()
+    assert nearest in ([[1, 2]] * 5, [[2, 1]] * 5)
 
 
 def test_saliency_keeps_the_top_three_fifths_of_each_image():

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from pdisco_jax.data.transforms import IMAGENET_STD, UNNORMALISED, Normalisation
 from pdisco_jax.metrics import activations as scores
 
 ALL = np.ones(1, bool)
@@ -57,6 +58,9 @@ def test_comprehensiveness_scales_each_map_and_joins_them():
 
 def test_stabilitys_noise_is_clipped_and_only_added_when_wanted():
     images, keys = np.ones((2, 50, 50, 3), np.float32), jax.random.split(jax.random.key(0))
-    noise = scores.perturbed(images, keys, True) - 1
+    noise = scores.perturbed(images, Normalisation(), keys, True) - 1
+    np.testing.assert_allclose(
+        scores.perturbed(images, UNNORMALISED, keys, True) - 1, noise * np.array(IMAGENET_STD), atol=1e-6
+    )
     assert (np.abs(noise).max(), np.mean(np.abs(noise) > 0.2499)) == pytest.approx((0.25, 0.211), abs=0.01)
-    np.testing.assert_array_equal(scores.perturbed(images, keys, False), images)
+    np.testing.assert_array_equal(scores.perturbed(images, Normalisation(), keys, False), images)

@@ -35,6 +35,7 @@ def test_the_weight_average_is_an_exponential_mean_of_the_steps():
     settings = {"optimizer.average_decay": 0.5, "model.backbone_mode": "frozen", "loss.equivariance": 0.0}
     method = method_for(tiny_model(), settings | {"train.batch_size": 4, "train.group_size": 4})
     step, state, frozen, plan = step_for(method, tiny_model().params)
+    assert_trees_close(state.average, state.params, 0)  # which a run of no steps saves
     history = []
     for _ in range(3):
         state, _ = step(state, frozen, plan.place(random_batch(tiny_model(), 4)))

@@ -32,8 +32,8 @@ class NearestCentre(Head):
         centres = self.param("centres", nn.initializers.normal(0.02), shape)
         parts, background = jnp.split(closeness(unit(tokens), centres), [self.num_parts], axis=-1)
         scores = jnp.concatenate([parts, background.max(axis=-1, keepdims=True)], axis=-1)
-        embeddings = jnp.broadcast_to(centres[: self.num_parts], (len(tokens), self.num_parts, shape[1]))
-        part_logits = jnp.zeros((len(tokens), self.num_parts, self.num_classes))
+        embeddings = jnp.broadcast_to(centres[: self.num_parts], (tokens.shape[0], self.num_parts, shape[1]))
+        part_logits = jnp.zeros((tokens.shape[0], self.num_parts, self.num_classes))
         return Outputs(
             jax.nn.softmax(self.enlarged(scores) / _SOFTNESS), embeddings, part_logits, part_logits[:, 0]
         )

@@ -49,7 +49,8 @@ class ProtoPNetHead(PerClassHead):
         def start(_: Array) -> Array:
             return jnp.tile(1.5 * jnp.eye(self.num_classes) - 0.5, (self.num_parts, 1, 1))
 
-        return jnp.einsum("bjk,kjc->bck", peaks, self.param("classifier", start), precision=FULL)
+        # The 0.5 raises all logits alike, so a score shows a class's own prototype and not all the others.
+        return jnp.einsum("bjk,kjc->bck", peaks, self.param("classifier", start) + 0.5, precision=FULL)
 
 
 def cluster_and_separation(distances: Similarities, labels: Array) -> dict[str, Scalar]:

@@ -29,6 +29,7 @@ class Draws(NamedTuple):
 
 class PDiscoFormer(Method):
     head_type = PartHead
+    draws_extras = True
 
     def head_settings(self) -> dict[str, Any]:
         return {

@@ -14,13 +14,15 @@ from pdisco_jax import backbones
 from pdisco_jax.backbones.grids import Features, Grid
 from pdisco_jax.errors import UserError
 from pdisco_jax.methods.base import UNLEARNT, Loss, Method, Stage, Task
-from pdisco_jax.methods.head import unit
+from pdisco_jax.methods.head import FULL, unit
 from pdisco_jax.methods.network import Inputs, Params, variables
 from pdisco_jax.methods.part_clusters import cluster_parts
 from pdisco_jax.methods.per_class import cosines
 from pdisco_jax.methods.prototypes import clustering, foreground
 from pdisco_jax.methods.prototypes.head import PrototypeHead
 from pdisco_jax.methods.sample import Sample
+
+_OBJECT = "training/object"  # the weights and the bias that tell a frozen token of the object
 
 
 class PartPrototypes(Method):
@@ -31,6 +33,8 @@ class PartPrototypes(Method):
             raise UserError("Part prototypes need a DINOv2 backbone. Change model.backbone.")
         if config.model.foreground == "papr" and not isinstance(task.guide, backbones.ResNetSpec):
             raise UserError("PaPr needs a ResNet as model.guide. The variant `papr` names one.")
+        if config.model.foreground == "clustered" and config.model.start != "clustered":
+            raise UserError("model.foreground=clustered needs model.start=clustered.")
         super().__init__(config, backbone, task)
 
     def head_settings(self) -> dict[str, Any]:
@@ -39,6 +43,13 @@ class PartPrototypes(Method):
     def head_group(self, name: str) -> str:
         return UNLEARNT if name == "prototypes" else "classifier"
 
+    def parameter_group(self, name: str) -> str | None:
+        return UNLEARNT if name == _OBJECT else super().parameter_group(name)
+
+    def random_start(self, key: PRNGKeyArray) -> Params:
+        unset = {_OBJECT: np.zeros(self.network.backbone.spec.width + 1, np.float32)}
+        return super().random_start(key) | (unset if self.config.model.foreground == "clustered" else {})
+
     def clustered_start(self, sample: Sample) -> Params:
         """Every class starts from the same parts, so that a prototype's number means the same in all."""
         head, width = self.network.head, sample.tokens.shape[-1]
@@ -46,7 +57,11 @@ class PartPrototypes(Method):
         means = np.stack([sample.tokens[parts == part].sum(axis=0) for part in range(head.num_parts)])
         background = np.random.default_rng(self.config.seed).normal(0, 0.02, (1, head.num_parts, width))
         shared = np.tile(unit(jnp.asarray(means)), (head.num_classes, 1, 1))
-        return {"head/prototypes": np.concatenate([shared, background], dtype=np.float32)}
+        start = {"head/prototypes": np.concatenate([shared, background], dtype=np.float32)}
+        if self.config.model.foreground == "clustered":
+            elsewhere, inside = np.column_stack(sample.discriminant(parts < head.num_parts, 2))
+            start[_OBJECT] = (inside - elsewhere).astype(np.float32)
+        return start
 
     def stages(self) -> list[Stage]:
         train = self.config.train
@@ -64,7 +79,9 @@ class PartPrototypes(Method):
         if stage.name == "clustering":
             tokens = frozen  # The last inserted block is still the identity, so it need not run.
 
-        patches = clustering.Patches(labels, self.find_foreground(frozen, features), network.head.num_classes)
+        patches = clustering.Patches(
+            labels, self.find_foreground(params, frozen, features), network.head.num_classes
+        )
         similarities = cosines(tokens, prototypes)
         assigned = clustering.assign(similarities, patches)
         outputs = network.read_out(params, tokens, labels)
@@ -75,10 +92,12 @@ class PartPrototypes(Method):
         moved = {"head/prototypes": clustering.updated(prototypes, frozen, assigned, patches)}
         return self.weigh(terms, outputs, labels, moved if stage.name == "clustering" else {})
 
-    def find_foreground(self, frozen: Grid, features: Features) -> foreground.Mask:
+    def find_foreground(self, params: Params, frozen: Grid, features: Features) -> foreground.Mask:
         choice = self.config.model.foreground
         if choice == "principal":
             return foreground.cut_and_orient(foreground.principal_scores(frozen))
+        if choice == "clustered":
+            return jnp.matmul(frozen, params[_OBJECT][:-1], precision=FULL) + params[_OBJECT][-1] > 0
         if choice == "none":
             return jnp.ones(frozen.shape[:-1], bool)
         return foreground.most_salient(jax.lax.stop_gradient(features[choice]))
