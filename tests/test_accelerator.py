@@ -66,9 +66,9 @@ def test_the_other_methods_tuned_losses_follow_float32(config, backbone):
             method, params, random_batch(method.network, settings["train.batch_size"])
         )
         assert all(np.isfinite(x).all() for x in grads.values())
-        return {name: x for name, x in logged.items() if name.startswith("loss/")}
+        return {name: float(x) for name, x in logged.items() if name.startswith("loss/")}
 
-    assert losses("auto") == pytest.approx(losses("float32"), rel=0.05, abs=0.01)
+    assert losses("bfloat16") == pytest.approx(losses("float32"), rel=0.05, abs=0.01)
 
 
 def test_a_whole_run(tmp_path):

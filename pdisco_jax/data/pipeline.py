@@ -115,10 +115,9 @@ def _prefetch(
         lambda index: read(index // batch_size * places.size + own[index % batch_size])
     )
     if processes:
-        batched = workers.spread(views.batch(batch_size), processes)
-    else:
-        threads = threads or min(os.cpu_count() or 1, workers.MOST_THREADS)
-        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(2 * batch_size, threads))
-        batched = views.to_iter_dataset(options).batch(batch_size)
-    with contextlib.closing(batched.__iter__()) as batches:
+        yield from workers.spread(views.batch(batch_size), processes)
+        return
+    threads = threads or min(os.cpu_count() or 1, workers.MOST_THREADS)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(2 * batch_size, threads))
+    with contextlib.closing(views.to_iter_dataset(options).batch(batch_size).__iter__()) as batches:
         yield from batches

@@ -1,11 +1,14 @@
 """Processes that decode and augment, where threads would queue for Python's lock."""
 
+import gc
 import multiprocessing
 import os
 import shutil
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from typing import Any
 
 import grain
 
@@ -24,10 +27,18 @@ def count(steps: int, batch_size: int, image_bytes: int) -> int:
     return processes if processes >= MOST_THREADS - 2 else 0
 
 
-def spread(batches: grain.MapDataset, processes: int) -> grain.IterDataset:
+def spread(batches: grain.MapDataset, processes: int) -> Iterator[Any]:
     """The same batches in the same order, whatever the count."""
     alone = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
-    return alone.mp_prefetch(grain.MultiprocessingOptions(processes), worker_init_fn=_follow_the_parent)
+    shared = alone.mp_prefetch(
+        grain.MultiprocessingOptions(processes), worker_init_fn=_follow_the_parent
+    ).__iter__()
+    try:
+        yield from shared
+    finally:
+        shared.close()
+        del shared
+        gc.collect()  # grain holds each worker's last batch in a cycle, which Python would report as leaked
 
 
 def _follow_the_parent(*_: int) -> None:
