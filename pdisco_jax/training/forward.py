@@ -95,12 +95,8 @@ class Forward:
     def _default(self, params: Params, split: Array, batch: Batch, noisy: Array) -> Readings:
         network, inputs = self.network, self.network.inputs_of(batch)
         if not isinstance(inputs, dict):
-            inputs = perturbed(
-                inputs,
-                network.normalisation,
-                image_keys(random_key(self.seed, "views"), batch["index"]),
-                noisy,
-            )
+            keys = image_keys(random_key(self.seed, "views"), batch["index"])
+            inputs = perturbed(inputs, network.normalisation, keys, noisy)
         tokens = network.tokens(params, inputs)
         of_true_class = (
             network.read_out(params, tokens, batch["label"]) if network.head.parts_per_class else None

@@ -2,9 +2,8 @@
 
 import collections
 import contextlib
-import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ from pdisco_jax import devices, hosts
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.pipeline import training_batches
 from pdisco_jax.errors import UserError
-from pdisco_jax.methods.base import Method
+from pdisco_jax.methods.base import Method, Stage
 from pdisco_jax.methods.network import Params
 from pdisco_jax.metrics.state import total
 from pdisco_jax.training.checkpoints import Checkpoints
@@ -47,14 +46,11 @@ class Trainer:
         self._method, self._config, self._examples = method, method.config, examples
         self._plan, self._checkpoints, self._project = plan.suited_to(method), checkpoints, project
         self.steps_per_epoch = len(examples) // method.config.train.batch_size
-        stages = [stage for stage in method.stages() if stage.epochs]
-        ends = list(
-            itertools.accumulate((stage.epochs * self.steps_per_epoch for stage in stages), initial=0)
-        )
-        self._stages = [
-            (stage, range(*span)) for stage, span in zip(stages, itertools.pairwise(ends), strict=True)
-        ]
-        self.total_steps = ends[-1]
+        self.total_steps = 0
+        self._stages: list[tuple[Stage, range]] = []
+        for stage in method.stages():
+            start, self.total_steps = self.total_steps, self.total_steps + stage.epochs * self.steps_per_epoch
+            self._stages.append((stage, range(start, self.total_steps)))
 
         trained, frozen = split_params(method, params)
         self._frozen = devices.place(method.network.cast_for_products(frozen), plan.mesh)
@@ -76,8 +72,8 @@ class Trainer:
         queued: collections.deque[tuple[int, dict]] = collections.deque()
         unlogged: list[dict] = []
         saved_at = time.monotonic()
-        with StopRequest() as request:
-            for step, metrics in enumerate(self._steps(), start=self.first_step + 1):
+        with StopRequest() as request, contextlib.closing(self._steps()) as steps:
+            for step, metrics in enumerate(steps, start=self.first_step + 1):
                 queued.append((step, metrics))
                 is_due = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
                 stops, is_due = self._agree(step, request.signal is not None, is_due)
@@ -95,7 +91,7 @@ class Trainer:
                 if stops:
                     request.stop(step)
 
-    def _steps(self) -> Iterator[dict]:
+    def _steps(self) -> Generator[dict, None, None]:
         """Queues each remaining step on the devices, and yields what it will log."""
         config = self._config
         batches = training_batches(
@@ -113,9 +109,8 @@ class Trainer:
                 for step in range(max(steps.start, self.first_step), steps.stop):
                     if self._restarts_at(step, steps):
                         self._state = self._state.replace(optimizer=_zeros_like(self._state.optimizer))
-                    self._state, metrics = take_step(
-                        self._state, self._frozen, self._plan.place(next(batches))
-                    )
+                    batch = self._plan.place(next(batches))
+                    self._state, metrics = take_step(self._state, self._frozen, batch)
                     if stage.projects and step == steps[-1]:
                         self._replace(self._project(self.params))
                     yield metrics
