@@ -108,7 +108,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(command, expected, tmp_pat
 
 
 def test_a_loss_that_is_not_finite_is_named_and_never_saved(command, tmp_path, capsys):
-    assert status_of([*command, "--workdir", tmp_path, "--config.optimizer.rates.classifier=1e30"]) == 1
+    rates = [f"--config.optimizer.rates.{group}=1e30" for group in ("modulation", "classifier")]
+    assert status_of([*command, "--workdir", tmp_path, *rates]) == 1
     assert "loss/classification" in capsys.readouterr().err.splitlines()[-1]
     assert saved_steps(tmp_path) == []
 

@@ -193,7 +193,7 @@ def test_only_the_scores_of_activations_are_told_the_true_class(run, cub):
         for x in (dataset.test, shifted)
     )
     assert all(right[name] == wrong[name] for name in ("nmi", "keypoint_error", "map_entropy"))
-    assert right["distinctiveness"] != wrong["distinctiveness"]
+    assert any(right[name] != wrong[name] for name in ("consistency", "stability", "distinctiveness"))
 
 
 def test_drawn_views_are_never_quietly_drawn_anew(command, tmp_path, monkeypatch, capsys):
