@@ -8,7 +8,7 @@ setup: .venv/.installed
 # The extra for this machine's GPU or TPU, if it has one, is added to the development tools.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	extra=$$($(BIN)/python -m pdisco_jax.hardware) && \
+	extra=$$($(BIN)/python -m pdisco_jax.runtime.hardware) && \
 	$(BIN)/python -m pip install --quiet --editable ".[dev$${extra:+,$$extra}]"
 	touch $@
 
@@ -18,6 +18,7 @@ demo: setup
 test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 

@@ -6,15 +6,11 @@ The paper reports, at K = 8: keypoint error 5.99, NMI 69.87, ARI 43.49, top-1 88
 It also uses K = 4 and 16.
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config import default_config
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
-    config.data.name = "cub"
-    config.data.image_size = 518
-    config.train.batch_size = 32
-    config.train.group_size = 8
+    config.data.update(name="cub", image_size=518)
+    config.train.update(batch_size=32, group_size=8)
     return config

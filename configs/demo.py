@@ -3,16 +3,11 @@
 make demo
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config import default_config
-from pdisco_jax.config_files import variants_of
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
-    config = default_config()
-    config.update_from_flattened_dict(variants_of(config.method)["fast"])
+def get_config() -> Config:
+    config = default_config().apply("fast")
     config.data.name = "creatures"
-    config.model.backbone = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
-    config.model.num_parts = 6
+    config.model.update(backbone="timm/vit_small_patch14_reg4_dinov2.lvd142m", num_parts=6)
     return config

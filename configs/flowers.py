@@ -5,12 +5,10 @@
 The paper reports, at K = 2: foreground IoU 73.62, top-1 99.61. It also uses K = 4 and 8.
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config import default_config
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
     config.data.name = "flowers"
     config.model.num_parts = 2

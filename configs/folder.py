@@ -3,16 +3,11 @@
 pdisco train --config=folder --config.data.dir=PHOTOS
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config import default_config
-from pdisco_jax.config_files import variants_of
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
-    config = default_config()
-    config.update_from_flattened_dict(variants_of(config.method)["fast"])
-    config.data.validation_fraction = 0.2
-    config.data.repeat_small_classes = True
+def get_config() -> Config:
+    config = default_config().apply("fast")
+    config.data.update(validation_fraction=0.2, repeat_small_classes=True)
     config.model.backbone = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
     return config

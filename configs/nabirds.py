@@ -3,15 +3,11 @@
 pdisco train --config=nabirds --data nabirds
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config import default_config
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
-    config.data.name = "nabirds"
-    config.data.image_size = 518
-    config.train.batch_size = 32
-    config.train.group_size = 8
+    config.data.update(name="nabirds", image_size=518)
+    config.train.update(batch_size=32, group_size=8)
     return config

@@ -5,14 +5,11 @@
 The paper reports, at K = 25: NMI 43.18, ARI 64.61, top-1 88.15. It also uses K = 8, 16, 41 and 50.
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config import default_config
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
+def get_config() -> Config:
     config = default_config()
-    config.data.name = "partimagenet_seg"
-    config.data.train_on_validation = True
+    config.data.update(name="partimagenet_seg", train_on_validation=True)
     config.model.num_parts = 25
     return config

@@ -5,12 +5,10 @@
 The supplement reports top-1 88.59 at K = 5.
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config_files import load_config
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
-    config = load_config("prototypes_cub")
+def get_config() -> Config:
+    config = default_config("prototypes")
     config.data.update(name="dogs", augment=False, passes=1)
     return config

@@ -138,7 +138,8 @@ if __name__ == "__main__":
 
     from orbax.checkpoint._src.path import gcs_utils
 
-    from pdisco_jax import buckets, cli
+    from pdisco_jax import cli
+    from pdisco_jax.runtime import buckets
 
     assert os.environ["STORAGE_EMULATOR_HOST"].startswith("http://127.0.0.1:")
     with (

@@ -50,6 +50,7 @@ def _private_cache(tmp_path_factory):
 def real_data():
     if not (folder := os.environ.get("PDISCO_TEST_DATA")):
         pytest.skip("needs real images: set PDISCO_TEST_DATA")
+    assert Path(folder, "cub10").is_dir(), f"PDISCO_TEST_DATA is {folder}, which holds no test data."
     return Path(folder)
 
 

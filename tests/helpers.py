@@ -1,7 +1,11 @@
 """The authors' tiny model, and small ways to build and run things."""
 
+import atexit
 import dataclasses
 import functools
+import re
+import shutil
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -10,17 +14,24 @@ import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention
 from safetensors.numpy import load_file, save_file
 
-from pdisco_jax import devices
-from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.backbones.vit import ViT
+from pdisco_jax.backbones.compute import Compute, choose_compute
 from pdisco_jax.config import default_config
-from pdisco_jax.config_files import load_config
-from pdisco_jax.methods import make_method
+from pdisco_jax.config.files import get_config
+from pdisco_jax.config.registry import import_method
 from pdisco_jax.methods.base import Task
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
-from pdisco_jax.training.step import BY_PASS, BatchPlan, gradients, initial_state, make_step, split_params
-from pdisco_jax.weights import authors, dinov2
-from pdisco_jax.weights.loading import load_backbone, load_model
+from pdisco_jax.runtime import devices
+from pdisco_jax.training.step import (
+    BY_MICROBATCH,
+    BatchPlan,
+    gradients,
+    initial_state,
+    make_step,
+    split_params,
+)
+from pdisco_jax.weights import authors
+from pdisco_jax.weights.backbone import Backbone
+from pdisco_jax.weights.loading import load_model, load_weights
 from pdisco_jax.weights.tensors import locate, read_tensors
 
 DATA = Path(__file__).parent / "data"
@@ -32,12 +43,31 @@ VIT_SMALL = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
 @functools.cache
 def tiny_model(image_size=98):
     model = load_model(str(TINY))
-    backbone, params = dinov2.resize(model.backbone, model.params, image_size)
+    backbone, params = model.backbone.resized(model.params, image_size)
     return dataclasses.replace(model, backbone=backbone, params=params)
 
 
 def tiny_backbone_tensors():
     return {key: x for key, x in load_file(TINY).items() if not key.startswith(("fc_", "modulation"))}
+
+
+def load_backbone(source):
+    weights = load_weights(str(source))
+    return weights if isinstance(weights, Backbone) else weights.without_head()
+
+
+def _saved_backbone(model):
+    save_file(contiguous(load_backbone(model).to_torch()), path := _SCRATCH / model.name)
+    return path
+
+
+def contiguous(tensors):
+    return {key: np.ascontiguousarray(x) for key, x in tensors.items()}
+
+
+_SCRATCH = Path(tempfile.mkdtemp())
+atexit.register(shutil.rmtree, _SCRATCH)
+VIT, RESNET = map(_saved_backbone, (TINY, TINY_RESNET))  # the tiny models without their heads
 
 
 def cub10_tensors():
@@ -74,10 +104,16 @@ def waves(side):
 
 def tiny_method(source, settings=None, backbone=TINY):
     """A config's method on a tiny backbone and five classes, with its starting parameters."""
-    config = load_config(source, {"data.image_size": 56, "model.num_parts": 3} | (settings or {}))
+    config = get_config(source, {"data.image_size": 56, "model.num_parts": 3} | (settings or {}))
     spec, params = load_backbone(str(backbone)).fitted_to(config)
-    method = make_method(config, spec, task_of(5))
-    return method, params | method.random_start(jax.random.key(0))
+    method = import_method(config.method)(config, spec, task_of(5))
+    method.network = method.network.with_compute(choose_compute(spec, config.model.precision))
+    return method, params | method.init(jax.random.key(0))
+
+
+def squeezed(table):
+    """Without the padding that aligns its columns."""
+    return re.sub(r"([ -])\1+", r"\1", table)
 
 
 def as_flags(settings):
@@ -96,7 +132,9 @@ def make_config(settings):
 
 def method_for(model, settings, compute=None, method_type=PDiscoFormer):
     config = make_config({"model.num_parts": model.head.num_parts} | settings)
-    return method_type(config, ViT(model.backbone, compute or Compute()), task_of(model.head.num_classes))
+    method = method_type(config, model.backbone, task_of(model.head.num_classes))
+    method.network = method.network.with_compute(compute or Compute())
+    return method
 
 
 def task_of(num_classes):
@@ -105,7 +143,7 @@ def task_of(num_classes):
 
 def step_for(method, params, stage=None):
     """The last stage's step, or another's, with the state and the frozen parameters that it starts from."""
-    plan = BatchPlan.of(method.config.train).suited_to(method)
+    plan = BatchPlan.of(method.config.train).suited_to(method, params)
     trained, frozen = split_params(method, params)
     step = make_step(method, stage or method.stages()[-1], 10, plan.mesh)
     return step, initial_state(method, trained, plan.mesh), frozen, plan
@@ -121,21 +159,21 @@ def random_batch(model, size, seed=0):
 
 
 def sharded_gradients(method, params, batch, stage=None):
-    """The step's own gradients before clipping, and its logged values with its unlearnt parameters."""
-    plan = BatchPlan.of(method.config.train).suited_to(method)
+    """The step's own gradients before clipping, and its logged values with its buffers."""
+    plan = BatchPlan.of(method.config.train).suited_to(method, params)
     trained, frozen = split_params(method, params)
-    specs = (devices.REPLICATED, devices.REPLICATED, BY_PASS, devices.REPLICATED)
+    specs = (devices.REPLICATED, devices.REPLICATED, BY_MICROBATCH, devices.REPLICATED)
     function = devices.per_device(
         functools.partial(gradients, method, stage or method.stages()[-1]),
         plan.mesh,
         specs,
         devices.REPLICATED,
     )
-    frozen = method.network.cast_for_products(frozen)
-    grads, logged, updates = jax.device_get(
+    frozen = method.network.cast_for_matmuls(frozen)
+    grads, logged, buffers = jax.device_get(
         devices.jit(function)(trained, frozen, plan.place(batch), jax.random.key(0))
     )
-    return grads, logged | updates
+    return grads, logged | buffers
 
 
 def interpreted_tpu_kernel():

@@ -1,6 +1,7 @@
 """What only a GPU or a TPU can show. These need no data and no network."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from pdisco_jax.backbones.compute import Compute, choose_compute
 from pdisco_jax.backbones.vit import SIZES
-from pdisco_jax.run import train_and_evaluate
+from pdisco_jax.workflows.train import train
 from tests.helpers import (
     TINY,
     TINY_RESNET,
@@ -59,7 +60,8 @@ def test_the_tuned_step_on_all_devices_follows_float32_on_one(image_size):
 )
 def test_the_other_methods_tuned_losses_follow_float32(config, backbone):
     def losses(precision):
-        settings = {"data.image_size": 224, "train.batch_size": 4 * jax.device_count(), "train.group_size": 4}
+        settings = {"data.image_size": 224, "train.batch_size": 4 * jax.device_count()}
+        settings |= {"train.group_size": 4} if backbone == TINY_RESNET else {}
         settings |= {"model.precision": precision, "model.inserted_blocks": int(backbone == TINY)}
         method, params = tiny_method(config, settings, backbone)
         grads, logged = sharded_gradients(
@@ -73,6 +75,7 @@ def test_the_other_methods_tuned_losses_follow_float32(config, backbone):
 
 def test_a_whole_run(tmp_path):
     batch_size = 4 * jax.device_count()
-    scores = train_and_evaluate(tiny_config(tmp_path, {"train.batch_size": batch_size}), tmp_path / "run")
+    train(tiny_config(tmp_path, {"train.batch_size": batch_size}), tmp_path / "run")
+    scores = json.loads((tmp_path / "run/metrics.json").read_text())
     assert scores["images"] == 64
     assert np.isfinite([scores["nmi"], scores["keypoint_error"]]).all()

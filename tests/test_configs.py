@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from pdisco_jax.config import METHODS, default_config, flatten
-from pdisco_jax.config_files import default_workdir, load_config, variants_of
+from pdisco_jax.config import default_config
+from pdisco_jax.config.files import default_workdir, get_config
+from pdisco_jax.config.registry import METHODS
+from pdisco_jax.config.settings import flatten
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,21 +22,21 @@ ROOT = Path(__file__).parents[1]
     ],
 )
 def test_a_plain_config_is_the_papers_recipe(name, size, batch, group):
-    config = load_config(name)
+    config = get_config(name)
     assert (config.data.image_size, config.train.batch_size, config.train.group_size) == (size, batch, group)
     assert (config.train.epochs, config.model.backbone_mode, config.model.enlargement) == (28, "tokens", 1)
-    assert load_config(str(ROOT / f"configs/{name}.py")) == config
+    assert get_config(str(ROOT / f"configs/{name}.py")) == config
 
 
 @pytest.mark.parametrize(
-    "variant", [name for name in variants_of("pdiscoformer") if name not in ("fast", "cached")]
+    "variant", [name for name in default_config().known_variants() if name not in ("fast", "cached")]
 )
 def test_an_ablation_changes_one_setting(variant):
-    assert len(set(flatten(load_config(f"cub:{variant}"))) - set(flatten(load_config("cub")))) == 1
+    assert len(set(flatten(get_config(f"cub:{variant}"))) - set(flatten(get_config("cub")))) == 1
 
 
 def test_overrides_come_after_variants_and_name_the_run():
-    config = load_config(
+    config = get_config(
         "cub:frozen,no_entropy", {"loss.entropy": "0.5", "model.num_parts": "16", "seed": "3"}
     )
     assert (config.loss.entropy, config.model.backbone_mode) == (0.5, "frozen")
@@ -43,5 +45,7 @@ def test_overrides_come_after_variants_and_name_the_run():
 
 def test_the_docs_list_every_setting_and_variant():
     documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text()))
-    variants = {name for method in METHODS for name in variants_of(method)}
-    assert {key for key, _ in flatten(default_config())} | variants | METHODS.keys() <= documented
+    variants = {name for method in METHODS for name in default_config(method).known_variants()}
+    assert {
+        key for method in METHODS for key in default_config(method).declared()
+    } | variants | METHODS.keys() <= documented

@@ -5,12 +5,12 @@ import threading
 from etils import epath
 
 from pdisco_jax.data.images import ImageFile, digests
-from pdisco_jax.files import atomically, remove_dead_drafts
+from pdisco_jax.runtime.files import atomically, remove_dead_drafts
 
 
 def test_a_dead_draft_goes_and_a_live_one_stays(tmp_path):
     dies = (
-        "import os, sys; from etils import epath; from pdisco_jax.files import atomically\n"
+        "import os, sys; from etils import epath; from pdisco_jax.runtime.files import atomically\n"
         "with atomically(epath.Path(sys.argv[1]), locked=True) as x: x.write_text('a'); os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", dies, tmp_path / "dead"], check=True)

@@ -1,8 +1,8 @@
 import jax
 import pytest
 
-from pdisco_jax import devices, hardware
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime import devices, hardware
+from pdisco_jax.runtime.errors import UserError
 from tests.layouts import write
 
 

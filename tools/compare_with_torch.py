@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pdisco_jax.hardware import accelerator_extra
+from pdisco_jax.runtime.hardware import accelerator_extra
 
 PEER = Path(__file__).with_name("torch_peer.py")
 # The epoch has no peer. It is set beside our own step and input pipeline, from the same process.

@@ -18,6 +18,7 @@ from pathlib import Path
 WRITES = {
     "features": "cache/features/.*.partial",
     "checkpoint": "run/checkpoints/*tmp*",
+    "saved": "run/checkpoints/*[0-9]",
     "any": "run/events.*",
 }
 
@@ -60,14 +61,19 @@ def main(kills: int, seed: int, flags: list[str]) -> None:
         expected, disturbed = final_weights(flags, Path(scratch, "whole")), Path(scratch, "killed")
         for number in range(kills):
             write = "features" if number < max(kills // 6, 1) else rng.choice(["checkpoint", "any"])
+            write = "saved" if number == kills - 1 else write
             delay = rng.uniform(0, 1 if write == "any" else 0.03)
             if not kill_during(write, delay, flags, disturbed):
                 sys.exit(f"error: the run ended after {number} kills. Give it more epochs.")
             left = [*disturbed.glob("cache/features/*"), *disturbed.glob("run/checkpoints/*")]
             names = sorted(path.name[-26:] for path in left if len(path.name) != 64)  # not whole caches
             print(f"Kill {number + 1}, {delay:.2f} s after a write ({write}), left {names}")
+        saved = [int(path.name) for path in disturbed.glob("run/checkpoints/*") if path.name.isdigit()]
         if final_weights(flags, disturbed) != expected:
             sys.exit("error: the weights differ.")
+        # A run that began again would end with the same weights too.
+        if not saved or f"Resuming after step {max(saved)} " not in Path(scratch, "log").read_text():
+            sys.exit("error: the last run did not resume from a checkpoint. Give it more kills.")
     print(f"After {kills} kills, the weights are the same.")
 
 

@@ -18,16 +18,18 @@ import numpy as np
 from etils import epath
 
 from pdisco_jax.backbones.vit import SIZES
-from pdisco_jax.config_files import load_config
+from pdisco_jax.config.files import get_config
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile
-from pdisco_jax.methods import make_method
+from pdisco_jax.inference.encoder import Encoder, Encoding
 from pdisco_jax.methods.base import Task
+from pdisco_jax.methods.network import within
+from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
+from pdisco_jax.runtime.rng import random_key
 from pdisco_jax.training import preparation
 from pdisco_jax.training.checkpoints import Checkpoints
-from pdisco_jax.training.encoder import Encoder, Encoding
 from pdisco_jax.training.loop import Trainer
-from pdisco_jax.training.step import BatchPlan, random_key
+from pdisco_jax.training.step import BatchPlan
 
 
 class SyntheticEncoder(Encoder):
@@ -36,23 +38,23 @@ class SyntheticEncoder(Encoder):
         is_object = np.zeros(records["attention"].shape[1:], bool)
         is_object[8:-8, 8:-8] = True
         records["tokens"] = rng.normal(is_object[..., None], 1, records["tokens"].shape)
-        records["attention"], records["likeness"] = 0.5 + 2 * is_object, 0.5 * is_object
+        records["attention"], records["cls_similarity"] = 0.5 + 2 * is_object, 0.5 * is_object
         return (records[index % len(records)] for index in range(len(examples)))
-
-    def seconds_per_view(self, encoding: Encoding, examples: Sequence[Example]) -> float:
-        return np.inf  # so that the cache spills, and does not recompute
 
 
 def train(images: int, folder: str) -> None:
-    config = load_config("cub:fast", {"train.epochs": 1})
+    config = get_config("cub:fast", {"train.epochs": 1})
     method, plan = (
-        make_method(config, SIZES["base"], Task(list(map(str, range(200))))),
+        PDiscoFormer(config, SIZES["base"], Task(list(map(str, range(200))))),
         BatchPlan.of(config.train),
     )
     examples = [Example(str(n), n % 200, ImageFile(str(n), str(n).encode)) for n in range(images)]
-    dataset, params = Dataset("synthetic", (), examples), method.network.init(random_key(0, "head"))
+    dataset, params = (
+        Dataset("synthetic", (), examples),
+        within("backbone", method.network.init(random_key(0, "head"))),
+    )
     with mock.patch.object(preparation, "Encoder", SyntheticEncoder):
-        dataset, params = preparation.prepare(method, params, dataset, plan.mesh, resuming=False)
+        dataset, params, _ = preparation.prepare(method, params, dataset, plan.mesh, resuming=False)
     with Checkpoints(epath.Path(folder) / "checkpoints") as checkpoints:
         steps = len(list(Trainer(method, params, dataset.train, plan, checkpoints).run()))
     print(f"{steps} steps. Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB.")

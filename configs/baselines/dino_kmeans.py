@@ -3,14 +3,10 @@
 pdisco train --config=baselines/dino_kmeans
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config_files import load_config
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
-    config = load_config("cub")
-    config.method = "dino_kmeans"
-    config.train.epochs = 0
-    config.model.update(backbone_mode="frozen", backbone_output="keys", start="clustered")
+def get_config() -> Config:
+    config = default_config("dino_kmeans")
+    config.data.update(name="cub", image_size=518)
     return config

@@ -5,17 +5,11 @@
 PDiscoFormer's paper reports, at K = 8: keypoint error 6.34, NMI 65.01, ARI 37.90, top-1 86.95.
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config_files import load_config
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
-    config = load_config("cub")
-    config.method = "pdisconet"
-    config.model.update(modulation="scale", gumbel=False)
-    config.loss.update(
-        classification=2.0, concentration=1000.0, background=0.0, entropy=0.0, total_variation=0.0
-    )
-    config.optimizer.rates.classifier = 1e-3
+def get_config() -> Config:
+    config = default_config("pdisconet")
+    config.data.update(name="cub", image_size=518)
+    config.train.update(batch_size=32, group_size=8)
     return config

@@ -3,13 +3,10 @@
 pdisco train --config=baselines/tesnet
 """
 
-from ml_collections import ConfigDict
-
-from pdisco_jax.config_files import load_config
+from pdisco_jax.config import Config, default_config
 
 
-def get_config() -> ConfigDict:
-    config = load_config("baselines/protopnet")
-    config.method = "tesnet"
-    config.train.epochs = 15
+def get_config() -> Config:
+    config = default_config("tesnet")
+    config.data.name = "cub"
     return config

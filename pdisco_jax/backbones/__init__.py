@@ -1,9 +1,1 @@
-"""Networks that turn images into grids of tokens."""
-
-from pdisco_jax.backbones.resnet import ResNet, ResNetSpec
-from pdisco_jax.backbones.vit import ViT, ViTSpec
-
-Spec = ViTSpec | ResNetSpec
-Module = ViT | ResNet
-
-SPECS: dict[str, type[Spec]] = {spec.kind: spec for spec in (ViTSpec, ResNetSpec)}
+"""Networks that turn images into grids of tokens: one interface, and a file for each family."""

@@ -3,31 +3,30 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-HEAD_SIZE = 64
-
 Heads = Float[Array, "batch tokens heads head_size"]
 Kernel = Callable[[Heads, Heads, Heads], Heads]
 
 
 def precision_for(dtype: jnp.dtype) -> jax.lax.Precision | None:
-    """Accelerators round float32 products to fewer bits unless they are told not to."""
+    """Accelerators round float32 matmuls to fewer bits unless they are told not to."""
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
 @jax.checkpoint  # The weights grow with the square of the length, so the backward pass recomputes them.
 def xla_attention(query: Heads, key: Heads, value: Heads) -> Heads:
-    def product(a: Array, b: Array) -> Array:
+    def matmul(a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
 
-    query, key, value = (x.swapaxes(1, 2) for x in (query * HEAD_SIZE**-0.5, key, value))
-    weights = jax.nn.softmax(product(query, key.mT)).astype(value.dtype)
-    return product(weights, value).astype(value.dtype).swapaxes(1, 2)
+    query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
+    weights = jax.nn.softmax(matmul(query, key.mT)).astype(value.dtype)
+    return matmul(weights, value).astype(value.dtype).swapaxes(1, 2)
 
 
 @jax.custom_vjp
@@ -42,9 +41,8 @@ def _cudnn_at_even_length(query: Heads, key: Heads, value: Heads) -> Heads:
         return cudnn_attention.fun(query, key, value)
     query, key, value = (_pad_tokens(x, length + 1) for x in (query, key, value))
     lengths = jnp.full(batch, length, jnp.int32)
-    return jax.nn.dot_product_attention(
-        query, key, value, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation="cudnn"
-    )[:, :length]
+    masks: Any = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **masks)[:, :length]
 
 
 cudnn_attention.defvjp(functools.partial(jax.vjp, _cudnn_at_even_length), lambda pull_back, x: pull_back(x))
@@ -53,7 +51,7 @@ cudnn_attention.defvjp(functools.partial(jax.vjp, _cudnn_at_even_length), lambda
 def pallas_attention(query: Heads, key: Heads, value: Heads) -> Heads:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-    batch, length, heads, _ = query.shape
+    batch, length, heads, head_size = query.shape
     # Tiles are multiples of 128 up to 512: 261 tokens take one of 384, and 1,374 take three of 512.
     tiles = math.ceil(length / 512)
     tile = 128 * math.ceil(length / tiles / 128)
@@ -71,12 +69,10 @@ def pallas_attention(query: Heads, key: Heads, value: Heads) -> Heads:
     )
     is_real = jnp.asarray(np.arange(padded) < length, jnp.int32)
     # The kernel has no batch axis, so every image's heads are laid side by side.
-    inputs = (
-        _pad_tokens(x, padded).swapaxes(1, 2).reshape(-1, padded, HEAD_SIZE)
-        for x in (query * HEAD_SIZE**-0.5, key, value)
-    )
+    scaled = query * head_size**-0.5, key, value
+    inputs = (_pad_tokens(x, padded).swapaxes(1, 2).reshape(-1, padded, head_size) for x in scaled)
     mixed = kernel(*inputs, segment_ids=splash.SegmentIds(is_real, is_real))
-    return mixed.reshape(batch, heads, padded, HEAD_SIZE).swapaxes(1, 2)[:, :length]
+    return mixed.reshape(batch, heads, padded, head_size).swapaxes(1, 2)[:, :length]
 
 
 def _pad_tokens(x: Heads, length: int) -> Heads:

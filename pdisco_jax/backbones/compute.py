@@ -2,15 +2,15 @@
 
 import dataclasses
 import logging
-from typing import Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pdisco_jax.backbones.attention import HEAD_SIZE, KERNELS, Kernel, xla_attention
-from pdisco_jax.config import check_setting
-from pdisco_jax.errors import UserError
+from pdisco_jax.backbones.attention import KERNELS, Kernel, xla_attention
+from pdisco_jax.config.settings import check_setting
+from pdisco_jax.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -25,41 +25,33 @@ class Compute:
     remat: bool = False
     # A CPU waits for memory more than for arithmetic, so it takes an image or two at a time, which stay
     # in its cache, and recomputes more in the backward pass.
-    in_pieces: bool = False
-
-
-class Shape(Protocol):
-    """Of a backbone's attention. With no heads, it has none."""
-
-    @property
-    def tokens(self) -> int: ...
-    @property
-    def heads(self) -> int: ...
+    chunked: bool = False
 
 
 def choose_compute(
-    shape: Shape, precision: str = "auto", attention: str = "auto", remat: bool = False
+    spec: Any, precision: str = "auto", attention: str = "auto", remat: bool = False
 ) -> Compute:
-    """Resolves the `auto` settings for sequences of this shape, and logs the choice."""
+    """Resolves the `auto` settings for a backbone's `Spec`, and logs the choice."""
     check_setting("model.precision", precision)
     check_setting("model.attention", attention)
     platform = jax.default_backend()
     if precision == "auto":
         precision = "float32" if platform == "cpu" else "bfloat16"
     fused = {"gpu": "cudnn", "tpu": "pallas"}.get(platform, "xla") if precision == "bfloat16" else "xla"
-    kernel = "xla" if not shape.heads else fused if attention == "auto" else attention
-    if kernel != "xla" and (fault := find_fault(KERNELS[kernel], precision, shape.tokens, shape.heads)):
+    kernel = "xla" if not spec.heads else fused if attention == "auto" else attention
+    shape = spec.tokens, spec.heads, spec.head_size
+    if kernel != "xla" and (fault := find_fault(KERNELS[kernel], precision, *shape)):
         if attention != "auto":
             raise UserError(f"{kernel} attention does not work here: {fault}. Use attention=auto.")
         log.warning("Not using %s attention: %s.", kernel, fault)
         kernel = "xla"
-    log.info("Precision: %s.%s", precision, f" Attention: {kernel}." if shape.heads else "")
-    return Compute(precision, kernel, remat, in_pieces=platform == "cpu")
+    log.info("Precision: %s.%s", precision, f" Attention: {kernel}." if spec.heads else "")
+    return Compute(precision, kernel, remat, chunked=platform == "cpu")
 
 
-def find_fault(kernel: Kernel, precision: str, tokens: int, heads: int) -> str | None:
+def find_fault(kernel: Kernel, precision: str, tokens: int, heads: int, head_size: int = 64) -> str | None:
     """Compares a kernel's output and gradients with XLA's in float32, and says what is wrong, if anything."""
-    probe = np.random.default_rng(0).normal(size=(4, 2, tokens, heads, HEAD_SIZE))
+    probe = np.random.default_rng(0).normal(size=(4, 2, tokens, heads, head_size))
     # One feature lowers every real score by 8, so that unmasked padding, which scores 0, stands out.
     probe[0, ..., 0], probe[1, ..., 0] = 8, -8
     probe = probe.astype(jnp.dtype(precision))

@@ -3,34 +3,30 @@
 import dataclasses
 import functools
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pdisco_jax import resampling
 from pdisco_jax.backbones.attention import precision_for
+from pdisco_jax.backbones.base import Grid, Grids, Module, Params, Spec, batch_norm
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.backbones.grids import Features, Grid, Grids
-from pdisco_jax.devices import BATCH_AXIS
-
-STATISTICS = "batch_stats"
+from pdisco_jax.runtime import resampling
 
 
 @dataclasses.dataclass(frozen=True)
-class ResNetSpec:
+class ResNetSpec(Spec):
     """`joined` enlarges the last stage to the grid of the one before, and sets them side by side."""
 
     kind: ClassVar[str] = "resnet"
-    heads: ClassVar[int] = 0
-    inserted: ClassVar[int] = 0
+    outputs = ("final", "stage3", "joined", "joined_at_corners")
 
     depths: tuple[int, ...]  # blocks in each stage
     bottleneck: bool
     stem_width: int = 64
     image_size: int = 224
-    output: str = "final"  # or "joined", or "joined_at_corners"
+    output: str = "final"
 
     def stage_width(self, stage: int) -> int:
         return self.stem_width * 2**stage * (4 if self.bottleneck else 1)
@@ -54,17 +50,26 @@ class ResNetSpec:
 
     @property
     def tokens(self) -> int:
-        """Those of a ViT that takes about as much memory, for sizing batches."""
+        """As many as a ViT has that takes about as much memory."""
         return math.ceil(self.image_size / 14) ** 2
 
     def module(self, compute: Compute) -> "ResNet":
         return ResNet(self, compute)
 
+    def resized(self, params: Params, image_size: int) -> tuple[Self, Params]:
+        return self.replace(image_size=image_size), params
 
-def batch_norm(module: nn.Module, name: str, **options: Any) -> nn.BatchNorm:
-    """Learns, from the images on all devices together, wherever its statistics may change."""
-    fixed = not module.is_mutable_collection(STATISTICS)
-    return nn.BatchNorm(fixed, momentum=0.9, epsilon=1e-5, axis_name=BATCH_AXIS, name=name, **options)
+    def with_output(self, params: Params, output: str) -> tuple[Self, Params]:
+        if output != "stage3":
+            return super().with_output(params, output)
+        kept = {name: x for name, x in params.items() if not name.startswith("backbone/stage_3_")}
+        return self.replace(depths=self.depths[:3], output="final"), kept
+
+    def is_buffer(self, name: str) -> bool:
+        return name.endswith(("norm/mean", "norm/var"))
+
+    def is_matmul_kernel(self, name: str) -> bool:
+        return name.endswith("convolution/kernel")
 
 
 class Unit(nn.Module):
@@ -78,13 +83,9 @@ class Unit(nn.Module):
     @nn.compact
     def __call__(self, x: Grid) -> Grid:
         dtype = jnp.dtype(self.compute.precision)
-        options: dict[str, Any] = {
-            "use_bias": False,
-            "dtype": dtype,
-            "precision": precision_for(dtype),
-            "name": "convolution",
-        }
-        x = nn.Conv(self.outputs, (self.side,) * 2, self.stride, self.side // 2, **options)(x)
+        options: dict[str, Any] = {"use_bias": False, "dtype": dtype, "precision": precision_for(dtype)}
+        kernel, padding = (self.side,) * 2, self.side // 2
+        x = nn.Conv(self.outputs, kernel, self.stride, padding, name="convolution", **options)(x)
         return batch_norm(self, "norm", dtype=dtype)(x)
 
 
@@ -105,10 +106,7 @@ class Block(nn.Module):
         return nn.relu(x + update)
 
 
-class ResNet(nn.Module):
-    spec: ResNetSpec
-    compute: Compute = dataclasses.field(default_factory=Compute)
-
+class ResNet(Module):
     @nn.compact
     def __call__(self, images: Float[Array, "batch size size 3"]) -> Grids:
         spec, block = self.spec, nn.remat(Block) if self.compute.remat else Block
@@ -124,8 +122,3 @@ class ResNet(nn.Module):
             enlarged = resampling.enlarge(x, spec.grid, align_corners=spec.output == "joined_at_corners")
             x = jnp.concatenate([enlarged, before], axis=-1)
         return Grids(x, x, x)
-
-    @nn.nowrap
-    def features(self, variables: Any, images: Array) -> Features:
-        grids: Any = self.apply(variables, images)
-        return {"tokens": grids.tokens}

@@ -1,29 +1,18 @@
 """The `pdisco` command. Each subcommand imports JAX only when it runs, so that help is instant."""
 
 import argparse
+import importlib
 import logging
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pdisco_jax.cli import (
-    benchmark,
-    convert,
-    download,
-    evaluate,
-    export,
-    options,
-    predict,
-    report,
-    sweep,
-    train,
-)
-from pdisco_jax.errors import UserError
+from pdisco_jax.cli import options
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.progress import log_to_stderr
 
-COMMANDS = {
-    command.__name__.rpartition(".")[2]: command
-    for command in (train, evaluate, predict, report, convert, export, download, sweep, benchmark)
-}
+_NAMES = ("train", "evaluate", "predict", "report", "convert", "export", "download", "sweep", "benchmark")
+COMMANDS = {name: importlib.import_module(f"{__name__}.{name}") for name in _NAMES}
 _OUT_OF_MEMORY = (
     "A device ran out of memory. To train, set --config.train.remat=true or, if the method allows, "
     "raise train.accumulation_steps. To evaluate or benchmark, lower --batch-size."
@@ -35,29 +24,16 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-class _LogAboveProgressBars(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        tqdm.write(self.format(record), file=sys.stderr)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    log = logging.getLogger("pdisco_jax")
-    log.handlers, log.propagate = [_LogAboveProgressBars()], False
-    log.setLevel(logging.INFO)
+    log_to_stderr()
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback for each error it raises
     try:
         args = _parse(argv)
         COMMANDS[args.command].run(args)
         if "distributed" in args:
-            from pdisco_jax import hosts
+            from pdisco_jax.runtime import hosts
 
             hosts.leave()
-    except (UserError, OSError) as error:
-        # grain appends a stack to what its threads raise, after the first line.
-        print(f"error: {str(error).splitlines()[0]}", file=sys.stderr)
-        return 1
     except Exception as error:
         if not (line := _explained(error)):
             raise
@@ -70,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _explained(error: Exception) -> str | None:
+    if isinstance(error, UserError | OSError):  # grain appends a stack to what its threads raise
+        return str(error).splitlines()[0]
     if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
         return _OUT_OF_MEMORY
     if type(error).__module__.startswith("gcsfs."):  # which is slow to import
@@ -82,9 +60,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         summary = command.__doc__
-        command.add_arguments(
-            subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        )
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.add_arguments(subparser)
     overrides, rest = options.take_overrides(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(rest)
     if overrides and "config" not in args:

@@ -8,7 +8,7 @@ from typing import Any
 from pdisco_jax.cli import options
 
 _CASES = ("train", "prototypes", "inference", "pipeline", "epoch")
-_HEADINGS = "case,ViT,pixels,devices,batch,images/s,spread,compile,memory,of peak"
+_HEADINGS = "case,ViT,pixels,devices,batch,images/s,spread ±,compile s,memory GB,of peak"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import jax
 
-    from pdisco_jax.benchmark.suite import describe_machine, run_suite
-    from pdisco_jax.benchmark.timing import Clock
+    from pdisco_jax.workflows.benchmark.suite import describe_machine, run_suite
+    from pdisco_jax.workflows.benchmark.timing import Clock
 
     settings = {f"model.{name}": getattr(args, name) for name in ("precision", "attention")}
     settings |= {f"train.{name}": getattr(args, name) for name in ("accumulation_steps", "remat")}
@@ -43,23 +43,17 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:
+    from tabulate import tabulate
+
     def cells(row: dict[str, Any]) -> list[Any]:
-        def optional(name: str, template: str, unit: float = 1) -> str:
-            return template.format(row[name] / unit) if name in row else "-"
+        speed, gigabytes = row["images_per_second"], row.get("peak_bytes", 0) / 1e9 or None
+        spread = (row["fastest"] - row["slowest"]) / speed / 2
+        setup = [row[name] for name in ("case", "backbone", "image_size", "devices", "batch_size")]
+        costs = row.get("compile_seconds"), gigabytes, row.get("share_of_product_rate")
+        return [*setup, speed, spread, *costs]
 
-        return [
-            *(row[name] for name in ("case", "backbone", "image_size", "devices", "batch_size")),
-            f"{row['images_per_second']:.2f}",
-            f"±{(row['fastest'] - row['slowest']) / row['images_per_second'] / 2:.0%}",
-            optional("compile_seconds", "{:.1f} s"),
-            optional("peak_bytes", "{:.2f} GB", 1e9),
-            optional("share_of_product_rate", "{:.0%}"),
-        ]
-
-    lines = ["".join(f"{cell:>11}" for cell in line) for line in (_HEADINGS.split(","), *map(cells, rows))]
-    peaks = {
-        f"Peak: one device's {row['precision']} product, at {row['product_flops'] / 1e12:.2f} TFLOP/s."
-        for row in rows
-        if "product_flops" in row
-    }
-    return "\n".join([*lines, "", "{device}, {cpu_cores} CPU cores, jax {jax}.".format(**machine), *peaks])
+    formats = [""] * 5 + [".2f", ".0%", ".1f", ".2f", ".0%"]
+    table = tabulate(map(cells, rows), _HEADINGS.split(","), "plain", formats, missingval="-")
+    rates = {row["precision"]: row["product_flops"] / 1e12 for row in rows if "product_flops" in row}
+    peaks = [f"Peak: one device's {name} matmul, at {rate:.2f} TFLOP/s." for name, rate in rates.items()]
+    return "\n".join([table, "", "{device}, {cpu_cores} CPU cores, jax {jax}.".format(**machine), *peaks])

@@ -6,15 +6,12 @@ from pdisco_jax.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help=f"{options.MODEL_HELP}; or a backbone alone")
-    parser.add_argument(
-        "destination", metavar="DEST", help="a new folder; with --to torch, also a .pt or .safetensors file"
-    )
-    parser.add_argument("--to", choices=("jax", "torch"), default="jax", help="(default: jax)")
+    options.add_model_argument(parser, "source", "; or a backbone alone")
+    parser.add_argument("destination", metavar="DEST", help="a new folder, or for PyTorch's layouts a file")
+    forms = "jax (the default); torch: the authors' layout; backbone: timm's, without the head"
+    parser.add_argument("--to", choices=("jax", "torch", "backbone"), default="jax", help=forms)
     parser.add_argument("--data", metavar="DIR", help="the data it was trained on, to store the class names")
-    parser.add_argument(
-        "--image-size", type=options.count, metavar="PIXELS", help="(default: the model's own)"
-    )
+    parser.add_argument("--image-size", type=options.count, metavar="PIXELS", help="(default: the model's)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -22,11 +19,5 @@ def run(args: argparse.Namespace) -> None:
     from pdisco_jax.weights.convert import convert
 
     names = open_dataset(args.data).class_names if args.data else None
-    convert(
-        args.source,
-        args.destination,
-        to_torch=args.to == "torch",
-        class_names=names,
-        image_size=args.image_size,
-    )
+    convert(args.source, args.destination, args.to, names, args.image_size, args.method)
     print(args.destination)

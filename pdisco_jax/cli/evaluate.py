@@ -7,23 +7,12 @@ from pdisco_jax.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    options.add_model_argument(parser)
     options.add_scoring_arguments(parser)
-    parser.add_argument(
-        "--protocol",
-        choices=("default", "published"),
-        default="default",
-        help="published adds the authors' test-time noise and scores parts on unnormalised pixels",
-    )
-    parser.add_argument(
-        "--seed",
-        type=options.whole_number,
-        default=0,
-        help="of the noise in stability and in the published protocol",
-    )
-    parser.add_argument(
-        "--enlargement", type=options.count, help="of the part logits (default: the model's own)"
-    )
+    published = "published adds the authors' test-time noise and scores parts on unnormalised pixels"
+    parser.add_argument("--protocol", choices=("default", "published"), default="default", help=published)
+    parser.add_argument("--seed", type=options.whole_number, default=0, help="of the noise that scores add")
+    parser.add_argument("--enlargement", type=options.count, help="of the part logits (default: the model's)")
     parser.add_argument("--batch-size", type=options.count, help="the scores do not depend on it")
     options.add_host_options(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
@@ -31,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     speaks = options.join_hosts(args)
-    from pdisco_jax.scoring import evaluate
+    from pdisco_jax.workflows.evaluate import evaluate
 
     names = (*options.SCORING_OPTIONS, "protocol", "seed", "enlargement", "batch_size")
     scores = evaluate(args.model, args.data, **{name: getattr(args, name) for name in names})

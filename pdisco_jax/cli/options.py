@@ -5,12 +5,12 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pdisco_jax.config import CHOICES
-from pdisco_jax.errors import UserError
+from pdisco_jax.config.settings import SHARED
+from pdisco_jax.runtime.errors import UserError
 
 CONFIG_HELP = "a .py file or a bundled name, with variants after a colon: cub, cub:frozen, configs/demo.py"
 MODEL_HELP = "a run, a model folder, a PyTorch checkpoint or a Hugging Face id"
-SCORING_OPTIONS = ("split", "framing", "num_devices", "precision", "attention")
+SCORING_OPTIONS = ("split", "framing", "num_devices", "precision", "attention", "method")
 OVERRIDES_HELP = "Any setting can be given as --config.KEY=VALUE, such as --config.model.num_parts=16."
 
 
@@ -26,16 +26,21 @@ def count(text: str) -> int:
     return int(text)
 
 
+def add_model_argument(
+    parser: argparse.ArgumentParser, name: str = "model", note: str = "", **more: Any
+) -> None:
+    parser.add_argument(name, metavar="MODEL", help=MODEL_HELP + note, **more)
+    parser.add_argument("--method", metavar="MODULE:CLASS", help="the class of a model of your own method")
+
+
 def add_compute_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--precision", choices=CHOICES["model.precision"], default="auto")
-    parser.add_argument("--attention", choices=CHOICES["model.attention"], default="auto")
+    parser.add_argument("--precision", choices=SHARED["model.precision"].choices, default="auto")
+    parser.add_argument("--attention", choices=SHARED["model.attention"].choices, default="auto")
 
 
 def add_host_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("several hosts", "Run the same command on each of them.")
-    group.add_argument(
-        "--distributed", action="store_true", help="find the others on a TPU pod or under Slurm"
-    )
+    group.add_argument("--distributed", action="store_true", help="find the others on a TPU pod or Slurm")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="elsewhere: the address of process 0")
     group.add_argument("--num-processes", type=count)
     group.add_argument("--process-id", type=whole_number)
@@ -43,7 +48,7 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
 
 def join_hosts(args: argparse.Namespace) -> bool:
     """Returns whether this process is the one that speaks."""
-    from pdisco_jax import hosts
+    from pdisco_jax.runtime import hosts
 
     place = args.coordinator, args.num_processes, args.process_id
     if args.distributed or place != (None,) * 3:
@@ -60,22 +65,18 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", required=True, help="a folder, or cub, flowers or creatures")
-    parser.add_argument(
-        "--split", choices=("test", "validation", "train"), help="(default: test, or else validation)"
-    )
-    parser.add_argument(
-        "--framing",
-        choices=CHOICES["data.framing"],
-        help="the centre square or the object's box (default: the model's own)",
-    )
+    splits, framings = ("test", "validation", "train"), SHARED["data.framing"].choices
+    parser.add_argument("--split", choices=splits, help="(default: test, or else validation)")
+    parser.add_argument("--framing", choices=framings, help="the centre square or the object's box")
     add_device_options(parser)
 
 
 def as_table(*columns: Mapping[str, Any]) -> str:
-    def cell(value: Any) -> str:
-        return f"{value:>11.2f}" if isinstance(value, float) else f"{value:>11}"
+    from tabulate import tabulate
 
-    return "\n".join(f"{name:<18}" + "".join(cell(scores[name]) for scores in columns) for name in columns[0])
+    rows = [[name, *(scores[name] for scores in columns)] for name in columns[0]]
+    texts = [[f"{x:.2f}" if isinstance(x, float) else x for x in row] for row in rows]
+    return tabulate(texts, tablefmt="plain", stralign="right", disable_numparse=True, colalign=["left"])
 
 
 def take_overrides(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:

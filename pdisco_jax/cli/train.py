@@ -4,33 +4,33 @@ import argparse
 
 from pdisco_jax.cli import options
 
-_PARTS = "model.num_parts"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help=options.CONFIG_HELP)
     parser.add_argument("--data", metavar="DIR", help="the data set's folder; short for --config.data.dir")
-    parser.add_argument(
-        "--workdir", metavar="DIR", help="the run's folder (default: runs/CONFIG_kK_seedSEED)"
-    )
+    parser.add_argument("--workdir", metavar="DIR", help="the run's folder (default: runs/CONFIG_kK_seedN)")
+    parser.add_argument("--from", dest="init_from", metavar="MODEL", help="a trained model to fine-tune")
     options.add_host_options(parser)
     parser.epilog = f"{options.OVERRIDES_HELP} Several values of that one, such as 4,8,16, are compared."
 
 
 def run(args: argparse.Namespace) -> None:
-    from pdisco_jax.config_files import default_workdir, load_config
+    from pdisco_jax.config.files import default_workdir, each_num_parts, get_config
 
-    overrides = args.overrides | ({"data.dir": args.data} if args.data else {})
-    each = [{_PARTS: k} for k in overrides[_PARTS].split(",")] if _PARTS in overrides else [{}]
-    configs = [load_config(args.config, overrides | parts) for parts in each]
+    flags = {"data.dir": args.data, "model.init_from": args.init_from}
+    overrides = args.overrides | {key: value for key, value in flags.items() if value}
+    configs = [get_config(args.config, one) for one in each_num_parts(overrides)]
     workdir = args.workdir or default_workdir(args.config, *configs)
 
     speaks = options.join_hosts(args)
-    from pdisco_jax.comparison import train_and_compare
-    from pdisco_jax.run import train_and_evaluate
+    from pdisco_jax import train
+    from pdisco_jax.runtime.files import as_path, read_json
+    from pdisco_jax.weights.model import METRICS_FILE
+    from pdisco_jax.workflows.compare import train_and_compare
 
-    results = (
-        train_and_compare(configs, workdir) if configs[1:] else [train_and_evaluate(configs[0], workdir)]
-    )
+    if configs[1:]:
+        print(options.as_table(*train_and_compare(configs, workdir)))
+        return
+    train(configs[0], workdir)
     if speaks:
-        print(options.as_table(*results))
+        print(options.as_table(read_json(as_path(workdir) / METRICS_FILE)))

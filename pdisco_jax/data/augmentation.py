@@ -60,9 +60,8 @@ def _skewed(extent: np.ndarray, rng: np.random.Generator) -> Mesh:
 
 def _rippled(extent: np.ndarray, rng: np.random.Generator) -> Mesh:
     mesh = _even(extent, cells=10)
-    mesh[1:-1, 1:-1] += rng.uniform(-1, 1, (9, 9, 2)) * np.minimum(
-        5, extent / 25
-    )  # so that no cell folds over
+    largest = np.minimum(5, extent / 25)  # so that no cell folds over
+    mesh[1:-1, 1:-1] += rng.uniform(-1, 1, (9, 9, 2)) * largest
     return mesh
 
 

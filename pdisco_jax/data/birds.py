@@ -9,15 +9,16 @@ from etils import epath
 from pdisco_jax.data.dataset import Concepts, Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
 from pdisco_jax.data.tables import Table, flag, in_id_order, number, read_text
-from pdisco_jax.errors import UserError, repeated
-from pdisco_jax.files import absolute
+from pdisco_jax.runtime.errors import UserError, repeated
+from pdisco_jax.runtime.files import absolute
 
 
 def read(root: epath.Path) -> Dataset:
     files = Table(root / "images.txt", str)
     classes = Table(root / "image_class_labels.txt", str)
     is_train = Table(root / "train_test_split.txt", flag)
-    boxes = Table(root / "bounding_boxes.txt", number, number, number, number)
+    listing = root / "bounding_boxes.txt"
+    boxes = Table(listing, number, number, number, number) if listing.exists() else None
     ids = sorted(files, key=in_id_order)
     paths = {image: root / "images" / files[image] for image in ids}
     if twice := repeated(files.values()):
@@ -36,7 +37,7 @@ def read(root: epath.Path) -> Dataset:
             name=files[image],
             label=labels[classes[image]],
             image=ImageFile.at(paths[image]),
-            box=boxes[image],
+            box=None if boxes is None else boxes[image],
             keypoints=keypoints.get(image),
             foreground=functools.partial(_read_mask, masks[image]) if masks else None,
         )
@@ -54,9 +55,8 @@ def read(root: epath.Path) -> Dataset:
 def _read_concepts(root: epath.Path, class_names: dict[str, str]) -> Concepts:
     """A class has an attribute that at least half of its annotators saw. Row i is class id i + 1."""
     path = root / "attributes" / "class_attribute_labels_continuous.txt"
-    listings = [
-        x for x in (absolute(root).parent, root, root / "attributes") if (x / "attributes.txt").exists()
-    ]
+    places = absolute(root).parent, root, root / "attributes"
+    listings = [place for place in places if (place / "attributes.txt").exists()]
     if not (path.exists() and listings):
         return {}
     names = Table(listings[0] / "attributes.txt", str)
@@ -90,6 +90,5 @@ def _find_masks(root: epath.Path, files: Table) -> dict[str, epath.Path]:
 
 
 def _read_mask(path: epath.Path) -> np.ndarray:
-    return (
-        np.asarray(ImageFile.at(path).decode().convert("L")) > 200
-    )  # grey levels count the annotators who agreed
+    """Grey levels count the annotators who agreed."""
+    return np.asarray(ImageFile.at(path).decode().convert("L")) > 200

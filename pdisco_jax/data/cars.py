@@ -6,8 +6,8 @@ from etils import epath
 
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
-from pdisco_jax.data.matlab import variables_of
-from pdisco_jax.errors import UserError, repeated
+from pdisco_jax.data.tables import variables_of
+from pdisco_jax.runtime.errors import UserError, repeated
 
 _TEST_LABELS = "cars_test_annos_withlabels.mat"
 

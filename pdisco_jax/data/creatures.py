@@ -52,14 +52,8 @@ class Creature:
     def example(self, name: str) -> Example:
         outline = self._to_pixels(np.concatenate([points for points, _ in self._shapes()]))
         points = self._to_pixels(np.array(list(KEYPOINTS.values())))
-        return Example(
-            name,
-            self.label,
-            ImageFile(name, self.encoded),
-            box=[*outline.min(axis=0), *np.ptp(outline, axis=0)],
-            keypoints=np.column_stack([points, np.ones(len(points))]),
-            foreground=self.mask,
-        )
+        box, keypoints = [*outline.min(axis=0), *np.ptp(outline, axis=0)], np.insert(points, 2, 1, axis=1)
+        return Example(name, self.label, ImageFile(name, self.encoded), box, keypoints, foreground=self.mask)
 
     def encoded(self) -> bytes:
         rng = np.random.default_rng([*self.seed, 1])
@@ -106,10 +100,8 @@ def _ellipse(x: float, y: float, along: float, across: float, tilt: float = 0) -
 
 def draw_dataset(train_per_class: int = 16, test_per_class: int = 8) -> Dataset:
     def split(number: int, per_class: int) -> list[Example]:
-        return [
-            Creature(index % len(_CLASSES), (number, index)).example(f"creature_{number}_{index}")
-            for index in range(per_class * len(_CLASSES))
-        ]
+        indices = range(per_class * len(_CLASSES))
+        return [Creature(n % len(_CLASSES), (number, n)).example(f"creature_{number}_{n}") for n in indices]
 
     names = tuple(", ".join(f"{colour} {part}" for part, colour in look.items()) for look in _CLASSES)
     return Dataset("creatures", names, train=split(0, train_per_class), test=split(1, test_per_class))

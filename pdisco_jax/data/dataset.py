@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from pdisco_jax.data.images import ImageFile, digests
-from pdisco_jax.errors import UserError, some_of
+from pdisco_jax.runtime.errors import UserError, some_of
 
 SPLITS = ("train", "validation", "test")
 
@@ -24,17 +24,18 @@ class Example:
     """Annotations are in the stored image's pixels."""
 
     name: str
-    label: int
+    label: int | None
     image: ImageFile
     box: Sequence[float] | None = None  # x, y, width, height
     keypoints: np.ndarray | None = None  # a row of x, y, visible for each
     foreground: Callable[[], np.ndarray] | None = None  # boolean
     part_labels: Callable[[], np.ndarray] | None = None  # a category for each pixel
+    mask: Callable[[], np.ndarray] | None = None  # the user's own, scored over the whole photo
     # A frozen backbone's features: of the "plain" test view, of it made "noisy", and of "training" views.
     cached: Mapping[str, Sequence[Callable[[], np.void]]] = dataclasses.field(default_factory=dict)
 
     def without_annotations(self, keep_keypoints: bool = False) -> Self:
-        """Saves reading them. The box stays, since it may frame the image."""
+        """The example with no annotations to read. The box stays, since it may frame the image."""
         keypoints = self.keypoints if keep_keypoints else None
         return dataclasses.replace(self, keypoints=keypoints, foreground=None, part_labels=None)
 
@@ -42,16 +43,18 @@ class Example:
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     layout: str
-    class_names: tuple[str, ...]
+    class_names: tuple[str, ...]  # empty with no labels
     train: Sequence[Example] = ()
     validation: Sequence[Example] = ()
     test: Sequence[Example] = ()
     num_part_labels: int = 0  # the background is the last of them
     read_concepts: Callable[[], Concepts] = dict
+    is_split: bool = True  # False if its source has no splits, so that everything is in `train`
 
     def split(self, name: str) -> Sequence[Example]:
-        if not (examples := getattr(self, name)):
-            raise UserError(f"This {self.layout} data has no {name} images.")
+        if not (examples := getattr(self, name) if name in SPLITS else ()):
+            unseen = " that the model was not trained on" * (not self.is_split and name != "train")
+            raise UserError(f"This {self.layout} data has no {name} images{unseen}.")
         return examples
 
     @property
@@ -63,6 +66,10 @@ class Dataset:
         listing = [self.class_names, [example.label for example in self.train], digest_of_images(self.train)]
         boxes = [list(map(float, example.box)) for example in self.train if example.box is not None]
         return hashlib.sha256(json.dumps([*listing, *boxes]).encode()).hexdigest()
+
+    def training_hashes(self) -> frozenset[str]:
+        digests([example.image for example in self.train])  # reads them in parallel
+        return frozenset(example.image.short_hash for example in self.train)
 
     def concept_table(self, names: Sequence[str]) -> np.ndarray | None:
         """Which class has which of these concepts, if the data knows them all."""
@@ -83,11 +90,9 @@ class Dataset:
         contents = digests([example.image for example in self.train])
         kept = {content for index, content in enumerate(contents) if index not in held}
         held = {index for index in held if contents[index] not in kept}  # a copy would leak its answer
-        return dataclasses.replace(
-            self,
-            train=[example for index, example in enumerate(self.train) if index not in held],
-            validation=[*self.validation, *(self.train[index] for index in sorted(held))],
-        )
+        train = [example for index, example in enumerate(self.train) if index not in held]
+        validation = [*self.validation, *(self.train[index] for index in sorted(held))]
+        return dataclasses.replace(self, train=train, validation=validation)
 
     def as_split_for(self, trained_on: frozenset[str]) -> Self:
         """Divides training and validation as a model met them, so that what it learnt is never scored."""
@@ -95,12 +100,16 @@ class Dataset:
             return self
         both = [*self.train, *self.validation]
         digests([example.image for example in both])  # reads them in parallel
-        if not (learnt := [example for example in both if example.image.mark in trained_on]):
+        if not (learnt := [example for example in both if example.image.short_hash in trained_on]):
             return self
-        others = [
-            example for example in self.validation or self.train if example.image.mark not in trained_on
-        ]
+        others = [x for x in self.validation or self.train if x.image.short_hash not in trained_on]
         return dataclasses.replace(self, train=learnt, validation=others)
+
+    def as_scored_for(self, trained_on: frozenset[str]) -> Self:
+        """Data with no splits is scored whole, less what the model was trained on."""
+        if (divided := self.as_split_for(trained_on)) is self and not self.is_split:
+            return dataclasses.replace(self, train=(), test=self.train)
+        return divided
 
     def with_classes(self, names: Sequence[str]) -> Self:
         """Numbers the classes as a model with these names does."""
@@ -114,7 +123,8 @@ class Dataset:
             )
 
         def relabel(example: Example) -> Example:
-            return dataclasses.replace(example, label=labels[self.class_names[example.label]])
+            label = None if example.label is None else labels[self.class_names[example.label]]
+            return dataclasses.replace(example, label=label)
 
         train, validation, test = (list(map(relabel, getattr(self, split))) for split in SPLITS)
         return dataclasses.replace(
@@ -138,7 +148,7 @@ def with_small_classes_repeated(examples: Sequence[Example], at_least: int) -> l
 
 def across_classes(examples: Sequence[Example], count: int) -> list[Example]:
     """At most `count` examples, with each class in proportion."""
-    ordered, count = sorted(examples, key=lambda example: example.label), min(count, len(examples))
+    ordered, count = sorted(examples, key=lambda example: example.label or 0), min(count, len(examples))
     return [ordered[index * len(ordered) // count] for index in range(count)]
 
 

@@ -9,10 +9,9 @@ from etils import epath
 
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
-from pdisco_jax.data.matlab import variables_of
-from pdisco_jax.data.tables import number
-from pdisco_jax.errors import UserError, repeated
-from pdisco_jax.files import read_annotations
+from pdisco_jax.data.tables import number, variables_of
+from pdisco_jax.runtime.errors import UserError, repeated
+from pdisco_jax.runtime.files import read_annotations
 
 log = logging.getLogger(__name__)
 

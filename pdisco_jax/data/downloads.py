@@ -6,8 +6,8 @@ import pathlib
 import tarfile
 import tempfile
 
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import cache_dir
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import cache_dir
 
 log = logging.getLogger(__name__)
 
@@ -74,19 +74,12 @@ def _retrieve(download: Download, folder: pathlib.Path) -> pathlib.Path:
     log.info("Downloading %s to %s.", download.url, folder)
     pooch.get_logger().setLevel(logging.WARNING)
     try:
-        source = pooch.create(
-            folder,
-            "",
-            registry={name: download.checksum},
-            urls={name: download.url},
-            retry_if_failed=_RETRIES,
-        )
+        files = {"registry": {name: download.checksum}, "urls": {name: download.url}}
+        source = pooch.create(folder, "", retry_if_failed=_RETRIES, **files)
         source.fetch(name, progressbar=True)
     except (OSError, ValueError) as error:  # the network, or the checksum
         reason = str(error).partition(". ")[0]
-        raise UserError(
-            f"Cannot download {download.url} ({reason}). Try again, or give a data folder."
-        ) from error
+        raise UserError(f"Cannot download {download.url} ({reason}). Try again, or give --data.") from error
     return folder / name
 
 
@@ -98,9 +91,7 @@ def _unpack(archive: pathlib.Path, main_folder: str) -> None:
                 members.extractall(draft, filter="data")
         except (tarfile.TarError, EOFError) as error:
             archive.unlink()
-            raise UserError(
-                f"Cannot unpack {archive.name} ({error}). Run again to download it anew."
-            ) from error
+            raise UserError(f"Cannot unpack {archive.name} ({error}). Run again to fetch it.") from error
         for entry in sorted(pathlib.Path(draft).iterdir(), key=lambda entry: entry.name == main_folder):
             entry.replace(archive.parent / entry.name)
     archive.unlink()

@@ -7,8 +7,8 @@ from etils import epath
 
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
-from pdisco_jax.data.matlab import variables_of
-from pdisco_jax.errors import UserError
+from pdisco_jax.data.tables import variables_of
+from pdisco_jax.runtime.errors import UserError
 
 
 def read(root: epath.Path) -> Dataset:
@@ -27,12 +27,9 @@ def read(root: epath.Path) -> Dataset:
     classes = sorted({label_of[number] for number in numbers})
 
     def example(number: int) -> Example:
-        return Example(
-            name=images[number].name,
-            label=classes.index(label_of[number]),
-            image=ImageFile.at(images[number]),
-            foreground=functools.partial(_read_mask, masks[number]) if has_masks else None,
-        )
+        path, label = images[number], classes.index(label_of[number])
+        mask = functools.partial(_read_mask, masks[number]) if has_masks else None
+        return Example(path.name, label, ImageFile.at(path), foreground=mask)
 
     train, validation, test = (list(map(example, split)) for split in splits)
     return Dataset("Flowers-102", tuple(map(str, classes)), train, validation, test)

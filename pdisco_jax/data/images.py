@@ -13,9 +13,9 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from pdisco_jax import hosts
-from pdisco_jax.buckets import in_bucket
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime import hosts
+from pdisco_jax.runtime.buckets import in_bucket
+from pdisco_jax.runtime.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +31,12 @@ class ImageFile:
 
     def decode(self, at_least: int | None = None) -> Image.Image:
         """In RGB. A subclass may save time by giving a smaller image, whose sides are `at_least` this."""
-        with self._open() as image:
+        with self.open() as image:
             image.load()
             return image if image.mode == "RGB" else image.convert("RGB")
 
     def size(self) -> tuple[int, int]:
-        with self._open() as image:
+        with self.open() as image:
             return image.size
 
     @property
@@ -47,12 +47,12 @@ class ImageFile:
         return vars(self)["digest"]
 
     @property
-    def mark(self) -> str:
-        """Enough of the digest to know the file again."""
+    def short_hash(self) -> str:
+        """Enough of the digest to recognise the file."""
         return self.digest[:12]
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Image.Image]:
+    def open(self) -> Iterator[Image.Image]:
         encoded = io.BytesIO(self.read())
         try:
             yield Image.open(encoded)
@@ -66,12 +66,10 @@ class ImageFile:
 def digests(files: Sequence[ImageFile]) -> list[str]:
     """Each file's `digest`, which it then remembers. Threads, and hosts, share the reading."""
     if unread := [file for file in files if "digest" not in vars(file)]:
-        indices = np.arange(len(unread) + -len(unread) % jax.process_count())
+        rows = np.arange(len(unread) + -len(unread) % jax.process_count())
         with ThreadPoolExecutor() as pool:
-            own = b"".join(
-                pool.map(lambda n: unread[n % len(unread)].digest.encode(), hosts.own_share(indices))
-            )
-        every = hosts.gather(np.frombuffer(own, np.uint8)).reshape(len(indices), -1)
+            own = b"".join(pool.map(lambda n: unread[n % len(unread)].digest.encode(), hosts.own_share(rows)))
+        every = hosts.gather(np.frombuffer(own, np.uint8)).reshape(len(rows), -1)
         for file, digest in zip(unread, every, strict=False):
             vars(file)["digest"] = digest.tobytes().decode()
     return [file.digest for file in files]

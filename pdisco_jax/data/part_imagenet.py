@@ -14,8 +14,8 @@ from pdisco_jax.data import downloads
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
 from pdisco_jax.data.tables import Table, flag
-from pdisco_jax.errors import UserError, some_of
-from pdisco_jax.files import as_path, read_json
+from pdisco_jax.runtime.errors import UserError, some_of
+from pdisco_jax.runtime.files import as_path, read_json
 
 # WordNet ids by their ImageNet description, which is how the authors' checkpoints number the classes.
 _CLASS_ORDER = pathlib.Path(__file__).with_name("imagenet_class_order.txt")

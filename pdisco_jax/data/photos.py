@@ -7,16 +7,19 @@ import io
 import logging
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from etils import epath
 from PIL import ExifTags, Image, ImageCms
 
 from pdisco_jax.data.images import ImageFile
-from pdisco_jax.errors import UserError, some_of
-from pdisco_jax.files import is_output
+from pdisco_jax.runtime.errors import UserError, some_of
+from pdisco_jax.runtime.files import is_output
 
 log = logging.getLogger(__name__)
+
+Source = str | os.PathLike | Image.Image | np.ndarray
 
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
@@ -38,16 +41,16 @@ _WHITE = (255, 255, 255, 255)
 
 @dataclasses.dataclass(frozen=True)
 class Photo(ImageFile):
-    """It has no annotations, so it is read as a viewer shows it."""
+    """A user's photo, read as a viewer shows it."""
 
     def decode(self, at_least: int | None = None) -> Image.Image:
-        with self._open() as image:
+        with self.open() as image:
             if at_least:  # JPEG can decode at a half, a quarter or an eighth, for a fraction of the cost
                 image.draft(None, (2 * at_least,) * 2)
             return as_shown(image, self.origin)
 
     def size(self) -> tuple[int, int]:
-        with self._open() as image:
+        with self.open() as image:
             return shown_size(image)
 
     def __post_init__(self) -> None:
@@ -59,6 +62,26 @@ def _read_heic_too() -> None:
     import pillow_heif
 
     pillow_heif.register_heif_opener()
+
+
+def as_image(source: Any) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    array = np.asarray(source)
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise UserError(
+            f"An image is a {array.dtype} array of shape {array.shape}. "
+            "Give paths, PIL images, or uint8 arrays of shape [height, width, 3]."
+        )
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def settled(source: Any) -> Any:
+    """Loads a PIL image, which Pillow does lazily and threads must not do at once."""
+    if isinstance(source, Image.Image):
+        source.load()
+        source.getexif()
+    return source
 
 
 def _orientation(image: Image.Image) -> int:
@@ -118,7 +141,7 @@ def files_under(folder: epath.Path, parents: frozenset[str] = frozenset()) -> It
 
 
 def photos_among(files: list[epath.Path]) -> list[epath.Path]:
-    """Says what it passes over, since that may be a camera's raw files."""
+    """The photos. It logs the other files, since they may be a camera's raw files."""
     if others := [file.name for file in files if file.suffix.lower() not in SUFFIXES]:
         log.info("Passing over what is not a photo in a known format: %s.", some_of(others, 3))
     return [file for file in files if file.suffix.lower() in SUFFIXES]

@@ -8,10 +8,10 @@ from typing import Any
 import grain
 import numpy as np
 
-from pdisco_jax import hosts
 from pdisco_jax.data import workers
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.transforms import View
+from pdisco_jax.runtime import hosts
 
 # An image is under "image", or its features are under "features".
 Batch = dict[str, Any]
@@ -24,18 +24,18 @@ def training_batches(
     batch_size: int,
     seed: int,
     steps: range,
-    passes: int = 1,
+    microbatches: int = 1,
     threads: int = 0,
 ) -> Generator[Batch, None, None]:
     """A batch depends on the seed and its step alone, so a run resumes from a step number.
 
-    A host reads its own share of each of the batch's `passes`.
+    A host reads its own share of each of the batch's `microbatches`.
     """
 
     def draw(example: Example, rng: np.random.Generator) -> Batch:
         if views := example.cached.get("training"):
-            return _features(views[int(rng.integers(len(views)))]()) | {"label": np.int32(example.label)}
-        return {"image": view.drawn(example, rng), "label": np.int32(example.label)}
+            return _features(views[int(rng.integers(len(views)))]()) | _label(example)
+        return {"image": view.drawn(example, rng)} | _label(example)
 
     stream = grain.MapDataset.source(examples).seed(seed).shuffle().repeat().random_map(draw)
     per_epoch, used_per_epoch = len(examples), len(examples) // batch_size * batch_size
@@ -44,10 +44,9 @@ def training_batches(
         epoch, index = divmod(position, used_per_epoch)  # passes over each epoch's partial batch
         return stream[epoch * per_epoch + index]
 
-    processes = (
-        0 if threads or examples[0].cached else workers.count(len(steps), batch_size, 3 * view.size**2)
-    )
-    return _prefetch(read, steps, np.arange(batch_size).reshape(passes, -1), threads, processes)
+    uses_threads = threads or examples[0].cached
+    processes = 0 if uses_threads else workers.count(len(steps), batch_size, 3 * view.size**2)
+    return _prefetch(read, steps, np.arange(batch_size).reshape(microbatches, -1), threads, processes)
 
 
 def evaluation_batches(
@@ -78,31 +77,34 @@ def _in_order(read: Callable[[int], Batch], count: int, batch_size: int) -> Iter
     return _prefetch(padded, range(-(-count // batch_size)), np.arange(batch_size))
 
 
+def _label(example: Example) -> Batch:
+    return {} if example.label is None else {"label": np.int32(example.label)}
+
+
 def _features(record: np.void) -> Batch:
     return {"features": {name: record[name] for name in record.dtype.names or ()}}
 
 
 def _annotated(example: Example, view: View, noisy: bool) -> Batch:
     def read(purpose: str) -> Batch:
-        return (
-            _features(example.cached[purpose][0]())
-            if purpose in example.cached
-            else {"image": view.plain(example)}
-        )
+        views = example.cached.get(purpose)
+        return _features(views[0]()) if views else {"image": view.plain(example)}
 
-    seen = read("plain") | {"label": np.int32(example.label)}
+    row = read("plain") | _label(example)
     if noisy and example.cached:
-        seen["noisy"] = read("noisy")
+        row["noisy"] = read("noisy")
     if example.keypoints is None and not (example.foreground or example.part_labels):
-        return seen
+        return row
     crop = view.crop(*example.image.size(), example.box)
+    if example.keypoints is not None:
+        row["keypoints"] = crop.keypoints(example.keypoints)
     if example.keypoints is not None and example.box is not None:
-        seen |= {"keypoints": crop.keypoints(example.keypoints), "box": crop.box(example.box)}
+        row["box"] = crop.box(example.box)
     if example.foreground is not None:
-        seen["foreground"] = crop.mask(example.foreground())
+        row["foreground"] = crop.mask(example.foreground())
     if example.part_labels is not None:
-        seen["part_labels"] = crop.mask(example.part_labels())
-    return seen
+        row["part_labels"] = crop.mask(example.part_labels())
+    return row
 
 
 def _prefetch(
@@ -111,9 +113,8 @@ def _prefetch(
     """This host's share of the batches with these `numbers`. `read` takes a position in the whole stream."""
     own = hosts.own_share(places).ravel().tolist()
     batch_size = len(own)
-    views = grain.MapDataset.range(numbers.start * batch_size, numbers.stop * batch_size).map(
-        lambda index: read(index // batch_size * places.size + own[index % batch_size])
-    )
+    indices = grain.MapDataset.range(numbers.start * batch_size, numbers.stop * batch_size)
+    views = indices.map(lambda index: read(index // batch_size * places.size + own[index % batch_size]))
     if processes:
         yield from workers.spread(views.batch(batch_size), processes)
         return

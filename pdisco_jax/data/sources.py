@@ -8,8 +8,8 @@ from ml_collections import ConfigDict
 
 from pdisco_jax.data import birds, cars, creatures, dogs, downloads, flowers, folders, part_imagenet, tfds
 from pdisco_jax.data.dataset import Dataset
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import as_path
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import as_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +33,16 @@ NEED_NO_FOLDER = ("creatures", "cub", "flowers")
 
 def open_dataset(source: str) -> Dataset:
     """Reads a folder. Where there is none, draws or downloads the data set of that name."""
-    if source in NEED_NO_FOLDER and not as_path(source).exists():
-        return _open_by_name(source)
-    return _read_folder(as_path(source))
+    return _open_by_name(source) if is_named(source) else _read_folder(as_path(source))
 
 
-def open_configured(data: ConfigDict) -> Dataset:
-    """The data set of a config, with its splits as the config wants them."""
-    dataset = open_dataset(data.dir) if data.dir else _open_by_name(data.name)
+def is_named(source: str) -> bool:
+    return source in NEED_NO_FOLDER and not as_path(source).exists()
+
+
+def open_configured(data: ConfigDict, given: Dataset | None = None) -> Dataset:
+    """The given data set, or else the config's, with its splits as the config wants them."""
+    dataset = given or (open_dataset(data.dir) if data.dir else _open_by_name(data.name))
     if data.train_on_validation:
         dataset = dataset.with_validation_in_training()
     needs_split = data.validation_fraction and not dataset.validation
@@ -61,7 +63,7 @@ def _read_folder(folder: epath.Path) -> Dataset:
         return dataset
     if not found:
         known = "; ".join(f"{layout.name} has {layout.markers[0]}" for layout in LAYOUTS)
-        raise UserError(f"{folder} holds no folders of photos, and no data set in a known layout ({known}).")
+        raise UserError(f"{folder} holds no photos, and no data set in a known layout ({known}).")
     if len(found) > 1:
         choices = ", ".join(str(root) for root, _ in found)
         raise UserError(f"{folder} holds several data sets. Give one of {choices}.")

@@ -1,13 +1,15 @@
-"""Annotation files with a row of whitespace-separated fields on each line."""
+"""Annotation tables: text with whitespace-separated fields, and MATLAB's files."""
 
+import contextlib
+import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from etils import epath
 
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import read_annotations
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import read_annotations
 
 _MAX_BYTES = 2 * 10**8
 
@@ -59,3 +61,16 @@ def read_text(path: epath.Path) -> str:
         raise UserError(f"{path} is missing. Unpack the data again.") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+@contextlib.contextmanager
+def variables_of(path: epath.Path) -> Iterator[dict[str, Any]]:
+    """A MATLAB file's variables. Read them inside the block, so that a fault is blamed on the file."""
+    import scipy.io
+
+    try:
+        yield scipy.io.loadmat(io.BytesIO(path.read_bytes()))
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Restore the official file.") from None
+    except Exception as error:  # SciPy reports a damaged file through many types.
+        raise UserError(f"Cannot read {path} ({error}). Restore the official file.") from error

@@ -7,7 +7,7 @@ from etils import epath
 
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 
 
 def read(root: epath.Path) -> Dataset:

@@ -60,10 +60,8 @@ class CentreCrop:
 
     def mask(self, mask: np.ndarray) -> np.ndarray:
         """Reads source index floor(i x in / out), as PyTorch's `nearest` does."""
-        columns, rows = (
-            (np.arange(self.size) + start) * stored // resized
-            for start, stored, resized in zip(self.corner, mask.shape[::-1], self.resized, strict=True)
-        )
+        axes = zip(self.corner, mask.shape[::-1], self.resized, strict=True)
+        columns, rows = ((np.arange(self.size) + start) * old // new for start, old, new in axes)
         return mask[rows][:, columns]
 
 
@@ -106,11 +104,9 @@ class View:
     brightness: float = 0.0  # how far augmentation may change it
 
     def crop(self, width: int, height: int, box: Sequence[float] | None = None) -> CentreCrop | BoxCrop:
-        return (
-            BoxCrop(width, height, self.size, box)
-            if self.framing == "box"
-            else CentreCrop(width, height, self.size)
-        )
+        if self.framing == "box":
+            return BoxCrop(width, height, self.size, box)
+        return CentreCrop(width, height, self.size)
 
     def plain(self, example: Example) -> np.ndarray:
         """The test view."""

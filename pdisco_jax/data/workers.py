@@ -1,12 +1,14 @@
 """Processes that decode and augment, where threads would queue for Python's lock."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import shutil
 import signal
 import sys
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,11 +32,16 @@ def count(steps: int, batch_size: int, image_bytes: int) -> int:
 def spread(batches: grain.MapDataset, processes: int) -> Iterator[Any]:
     """The same batches in the same order, whatever the count."""
     alone = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
-    shared = alone.mp_prefetch(
-        grain.MultiprocessingOptions(processes), worker_init_fn=_follow_the_parent
-    ).__iter__()
+    options, script = grain.MultiprocessingOptions(processes), sys.modules["__main__"]
+    shared = alone.mp_prefetch(options, worker_init_fn=_follow_the_parent).__iter__()
     try:
-        yield from shared
+        # A new process would run the user's script again. grain's pickles need nothing from it.
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        try:
+            first = list(itertools.islice(shared, 1))  # starts them
+        finally:
+            sys.modules["__main__"] = script
+        yield from itertools.chain(first, shared)
     finally:
         shared.close()
         del shared

@@ -1,5 +1,6 @@
 """What every method's head takes and gives."""
 
+import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
@@ -7,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pdisco_jax import resampling
+from pdisco_jax.runtime import resampling
 
-# A TPU's default would round a head's products to bfloat16.
+# A TPU's default would round a head's matmuls to bfloat16.
 FULL = jax.lax.Precision.HIGHEST
 
 Maps = Float[Array, "batch height width channels"]
@@ -19,8 +20,8 @@ Embeddings = Float[Array, "batch channels width"]
 class Outputs(NamedTuple):
     maps: Maps  # K parts, then the background. They sum to 1
     embeddings: Embeddings
-    part_logits: Float[Array, "batch parts classes"]  # their mean is the logits
-    logits: Float[Array, "batch classes"]
+    part_logits: Any = None  # [batch, parts, classes], or None with no classifier
+    logits: Any = None  # the mean of those over the parts
     activations: Float[Array, "batch grid grid parts"] | None = None  # of one class's own prototypes
     concepts: Float[Array, "batch concepts"] | None = None  # logits
     concept_scores: Float[Array, "batch concepts"] | None = None  # what each adds to that class's logit
@@ -39,23 +40,33 @@ class Head(nn.Module):
     # Such a head takes `shown`: the class whose maps it gives, by default the predicted one.
     parts_per_class: ClassVar[bool] = False
     takes_noise: ClassVar[bool] = False  # Gumbel's, as `noise`
-    classifies: ClassVar[bool] = True
     has_background: ClassVar[bool] = True
+    # The key in `optimizer.rates` for each top-level parameter or layer. The others use "classifier".
+    rate_groups: ClassVar[dict[str, str]] = {}
+    no_weight_decay: ClassVar[tuple[str, ...]] = ()  # besides vectors, which never decay
 
     num_parts: int
-    num_classes: int
+    num_classes: int  # 0 with no labels
     enlargement: int = 1  # how much finer than the tokens the returned maps are
     concepts: tuple[str, ...] = ()
 
+    @classmethod
+    def field_names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if field.name not in ("parent", "name")]
+
+    @nn.nowrap
+    def buffer(self, name: str, shape: tuple[int, ...]) -> Array:
+        """A variable that gradients do not change, which starts as small noise."""
+        return self.variable("buffers", name, lambda: 0.02 * jax.random.normal(self.make_rng(), shape)).value
+
     def enlarged(self, scores: Maps) -> Maps:
-        """Saturated maps know an edge only to the nearest cell. Their logits know where in the cell it is."""
-        return (
-            resampling.enlarge(scores, scores.shape[1] * self.enlargement) if self.enlargement > 1 else scores
-        )
+        """Part logits at the maps' resolution. Unlike saturated maps, they place an edge within a patch."""
+        side = scores.shape[1] * self.enlargement
+        return resampling.enlarge(scores, side) if self.enlargement > 1 else scores
 
 
 def contributions_of(part_logits: Any) -> Any:
-    """They add up to the logits."""
+    """Each part's share of the logits, such that the shares sum to them."""
     return part_logits / part_logits.shape[-2]
 
 

@@ -6,29 +6,25 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from pdisco_jax import backbones
-from pdisco_jax.backbones.grids import Features, Grids
-from pdisco_jax.backbones.resnet import STATISTICS
+from pdisco_jax.backbones.base import BATCH_STATS, Features, Grids, Module, Params, Spec
+from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.transforms import Normalisation, View
-from pdisco_jax.errors import UserError
 from pdisco_jax.methods.head import Head, Outputs
+from pdisco_jax.runtime.errors import UserError
 
-# Flat, with names like "backbone/block_0/qkv/kernel" and "head/prototypes". Running statistics too.
-Params = dict[str, Any]
 Inputs = Float[Array, "batch size size 3"] | Features
 
-_TOKENS_IN_A_PIECE = 600
+_TOKENS_IN_A_CHUNK = 600
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    backbone: backbones.Module
+    backbone: Module
     head: Head
     normalisation: Normalisation = dataclasses.field(default_factory=Normalisation)
     framing: str = "centre"
@@ -36,6 +32,15 @@ class Network:
     @property
     def view(self) -> View:
         return View(self.backbone.spec.image_size, self.framing)
+
+    @property
+    def classifies(self) -> bool:
+        return _trace_head(self.head, self.backbone.spec)[0].logits is not None
+
+    @property
+    def chunk_size(self) -> int:
+        """How many images a CPU takes at a time."""
+        return max(_TOKENS_IN_A_CHUNK // self.backbone.spec.tokens, 1)
 
     def inputs_of(self, batch: Mapping[str, Any]) -> Inputs:
         if "features" in batch:
@@ -45,104 +50,101 @@ class Network:
     def grids(self, params: Params, inputs: Inputs) -> Grids:
         if isinstance(inputs, dict) and "tokens" in inputs:
             return Grids(*[inputs["tokens"]] * 3)
-        start = inputs["stream"] if isinstance(inputs, dict) else inputs
-        return self.over_images(functools.partial(self.backbone.apply, variables("backbone", params)), start)
+        apply = functools.partial(self.backbone.apply, backbone_variables(self.backbone.spec, params))
+        return self.chunked(apply, inputs["stream"] if isinstance(inputs, dict) else inputs)
 
     def tokens(self, params: Params, inputs: Inputs) -> Array:
         return self.grids(params, inputs).tokens
 
     def features(self, params: Params, images: Array, **options: Any) -> Features:
-        return self.over_images(
-            functools.partial(self.backbone.features, variables("backbone", params), **options), images
-        )
+        variables = backbone_variables(self.backbone.spec, params)
+        return self.chunked(functools.partial(self.backbone.features, variables, **options), images)
 
-    @property
-    def piece_size(self) -> int:
-        """How many images a CPU takes at a time."""
-        return max(_TOKENS_IN_A_PIECE // self.backbone.spec.tokens, 1)
-
-    def over_images(self, function: Callable[[Array], Any], images: Array) -> Any:
-        if not self.backbone.compute.in_pieces:
+    def chunked(self, function: Callable[[Array], Any], images: Array) -> Any:
+        if not self.backbone.compute.chunked:
             return function(images)
-        together = math.gcd(len(images), self.piece_size)
-        pieces = jax.lax.map(function, images.reshape(-1, together, *images.shape[1:]))
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pieces)
+        together = math.gcd(len(images), self.chunk_size)
+        chunks = jax.lax.map(function, images.reshape(-1, together, *images.shape[1:]))
+        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), chunks)
 
-    def read_out(self, params: Params, tokens: Array, *inputs: Any, **options: Any) -> Any:
+    def apply_head(self, params: Params, tokens: Array, *inputs: Any, **options: Any) -> Any:
         """The head's `Outputs`, or the result of another `method` of the head."""
-        return self.head.apply(variables("head", params), tokens, *inputs, **options)
+        return self.head.apply(_variables("head", params, self.collection_of), tokens, *inputs, **options)
+
+    def train_head(self, params: Params, tokens: Array) -> tuple[Outputs, Params]:
+        """The head's outputs with batch statistics, and its new running statistics."""
+        outputs, changed = self.apply_head(params, tokens, mutable=BATCH_STATS)
+        return outputs, _flat("head", changed)
+
+    def train_backbone(self, params: Params, images: Inputs) -> tuple[Any, Params]:
+        """The backbone's `Grids` with batch statistics, and its new running statistics."""
+        variables = backbone_variables(self.backbone.spec, params)
+        grids, changed = self.backbone.apply(variables, images, mutable=BATCH_STATS)
+        return grids, _flat("backbone", changed)
 
     def __call__(self, params: Params, inputs: Inputs, *draws: Array | None) -> Outputs:
-        return self.read_out(params, self.tokens(params, inputs), *draws)
+        return self.apply_head(params, self.tokens(params, inputs), *draws)
 
     def on_pixels(self, params: Params, pixels: Array) -> Outputs:
-        """For users: pixels run from 0 to 255, with any leading axes or none."""
+        """The outputs for pixels from 0 to 255, with any leading axes or none."""
         side, leading = self.backbone.spec.image_size, pixels.shape[:-3]
         if pixels.shape[-3:] != (side, side, 3):
             raise UserError(f"The model takes pixels of shape [..., {side}, {side}, 3], not {pixels.shape}.")
         outputs = self(params, self.normalisation(pixels.reshape(-1, side, side, 3)))
         return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), outputs)
 
-    @property
-    def map_side(self) -> int:
-        return self.backbone.spec.grid * self.head.enlargement
-
     def init(self, key: PRNGKeyArray) -> Params:
         side = self.backbone.spec.image_size
-        return _init(self.backbone, "backbone", key, (1, side, side, 3)) | self.init_head(key)
+        variables = jax.jit(lambda key: self.backbone.init(key, jnp.zeros((1, side, side, 3))))(key)
+        return _flat("backbone", variables) | self.init_head(key)
 
     def init_head(self, key: PRNGKeyArray) -> Params:
-        return _init(self.head, "head", key, (1, 1, 1, self.backbone.spec.width))
+        return _flat("head", jax.jit(lambda key: self.head.init(key, _no_tokens(self.backbone.spec)))(key))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: x.shape for name, x in jax.eval_shape(self.init, jax.random.key(0)).items()}
 
+    def collection_of(self, name: str) -> str:
+        """The Flax collection that holds a parameter of the head."""
+        return _trace_head(self.head, self.backbone.spec)[1][name]
+
     def with_enlargement(self, enlargement: int) -> "Network":
         return dataclasses.replace(self, head=self.head.clone(enlargement=enlargement))
 
-    def with_attention(self, attention: str) -> "Network":
-        compute = dataclasses.replace(self.backbone.compute, attention=attention)
+    def with_compute(self, compute: Compute) -> "Network":
         return dataclasses.replace(self, backbone=self.backbone.clone(compute=compute))
 
-    def cast_for_products(self, params: Params) -> Params:
-        """Rounds the blocks' fixed matrices once, which the products would otherwise do on every call."""
-        dtype = jnp.dtype(self.backbone.compute.precision)
-        return {
-            name: value.astype(dtype, copy=False) if _is_block_matrix(name) else value
-            for name, value in params.items()
-        }
+    def cast_for_matmuls(self, params: Params) -> Params:
+        """Rounds the backbone's fixed kernels once, which its matmuls would otherwise do on every call."""
+        dtype, is_kernel = jnp.dtype(self.backbone.compute.precision), self.backbone.spec.is_matmul_kernel
+        kernels = filter(is_kernel, within("backbone", params))
+        return params | {name: params[name].astype(dtype, copy=False) for name in kernels}
 
 
 def within(scope: str, params: Params) -> Params:
     return {name: x for name, x in params.items() if name.startswith(f"{scope}/")}
 
 
-def is_statistic(name: str) -> bool:
-    return name.endswith(("norm/mean", "norm/var"))
+def backbone_variables(spec: Spec, params: Params, scope: str = "backbone") -> dict[str, Any]:
+    return _variables(scope, params, lambda name: BATCH_STATS if spec.is_buffer(name) else "params")
 
 
-def variables(scope: str, params: Params) -> dict[str, Any]:
+def _variables(scope: str, params: Params, collection_of: Callable[[str], str]) -> dict[str, Any]:
     """Flax's form of one scope's parameters."""
-    collections: dict[str, Params] = {"params": {}}
-    for name, x in within(scope, params).items():
-        collections.setdefault(STATISTICS if is_statistic(name) else "params", {})[name.partition("/")[2]] = x
-    return {kind: traverse_util.unflatten_dict(flat, sep="/") for kind, flat in collections.items()}
+    paths = {(collection_of(name), *name.split("/")[1:]): x for name, x in within(scope, params).items()}
+    return traverse_util.unflatten_dict(paths)
 
 
-def with_batch_statistics(module: nn.Module, scope: str, params: Params, inputs: Array) -> tuple[Any, Params]:
-    """A module's result as it trains, and the new running statistics of its batch norms."""
-    result, changed = module.apply(variables(scope, params), inputs, mutable=STATISTICS)
-    return result, _flat(scope, changed)
+def _flat(scope: str, variables: Any) -> Params:
+    return {"/".join((scope, *path[1:])): x for path, x in traverse_util.flatten_dict(variables).items()}
 
 
-def _init(module: nn.Module, scope: str, key: PRNGKeyArray, input_shape: tuple[int, ...]) -> Params:
-    return _flat(scope, jax.jit(lambda key: module.init(key, jnp.zeros(input_shape)))(key))
+def _no_tokens(spec: Spec) -> Array:
+    return jnp.zeros((1, spec.grid, spec.grid, spec.width))
 
 
-def _flat(scope: str, collections: Mapping[str, Any]) -> Params:
-    trees = ({scope: collections[kind]} for kind in ("params", STATISTICS) if kind in collections)
-    return {name: x for tree in trees for name, x in traverse_util.flatten_dict(tree, sep="/").items()}
-
-
-def _is_block_matrix(name: str) -> bool:
-    return name.startswith(("backbone/block_", "backbone/stage_")) and name.endswith("/kernel")
+@functools.lru_cache(maxsize=64)
+def _trace_head(head: Head, spec: Spec) -> tuple[Outputs, dict[str, str]]:
+    """The shapes of a head's outputs, and each parameter's collection."""
+    outputs, variables = jax.eval_shape(lambda: head.init_with_output(jax.random.key(0), _no_tokens(spec)))
+    return outputs, {name: kind for kind in variables for name in _flat("head", {kind: variables[kind]})}

@@ -1,13 +1,17 @@
 """What the methods share in which each class has its own K prototypes."""
 
-from typing import ClassVar
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pdisco_jax.backbones.grids import Grid
+from pdisco_jax.backbones.base import Grid
+from pdisco_jax.config import Setting
+from pdisco_jax.methods.base import Method
 from pdisco_jax.methods.head import FULL, Head, Outputs, unit
 
 Similarities = Float[Array, "batch grid grid classes parts"]
@@ -15,11 +19,11 @@ Prototypes = Float[Array, "classes parts width"]
 Peaks = Float[Array, "batch classes parts"]
 
 _SOFTNESS = 0.05  # of the maps' edges
-_COVERED = 0.6  # of an activation's range, as in comprehensiveness
+COVERED = 0.6  # of an activation's range, as in comprehensiveness
 
 
 class PerClassHead(Head):
-    parts_per_class: ClassVar[bool] = True
+    parts_per_class = True
 
     def aggregate(self, peaks: Peaks) -> Peaks:
         """Each prototype's score for its class. A class's learned weights average 1."""
@@ -34,16 +38,46 @@ class PerClassHead(Head):
         shown: Int[Array, " batch"] | None,
         background: Float[Array, "batch grid grid"] | None = None,
     ) -> Outputs:
-        """`scores` add up to the logits. A cell goes to its most active prototype or to the background."""
+        """`scores` add up to the logits. A patch goes to its most active prototype or to the background."""
         logits = scores.sum(axis=-1)
         activations = of_class(similarities, logits.argmax(axis=-1) if shown is None else shown)
         rivals = activations
         if background is None:
             low, high = (extreme(activations, axis=(1, 2), keepdims=True) for extreme in (jnp.min, jnp.max))
             rivals = (activations - low) / jnp.maximum(high - low, 1e-12)
-            background = jnp.full(activations.shape[:-1], _COVERED)
+            background = jnp.full(activations.shape[:-1], COVERED)
         maps = jax.nn.softmax(self.enlarged(jnp.concatenate([rivals, background[..., None]], -1)) / _SOFTNESS)
         return Outputs(maps, at_peaks(patches, activations), self.num_parts * scores.mT, logits, activations)
+
+
+class PerClassMethod(Method):
+    settings = {
+        "data.framing": "box",
+        "data.augmentation": "distort",
+        "data.passes": 40,
+        "model.backbone_mode": "frozen",
+        "model.num_parts": 5,
+        "model.thumbnails": Setting(True, free=True),
+        "optimizer.clip_norm": 0,
+        "optimizer.rates.backbone": 1e-4,
+        "train.group_size": 1,
+    }
+
+
+class Match(NamedTuple):
+    image: int  # its place among those searched
+    activation: Float[np.ndarray, "grid grid"]
+    embedding: Float[np.ndarray, " width"]
+
+
+def nearest_patches(images: Iterable[tuple[int, Any]]) -> dict[tuple[int, int], Match]:
+    """Each prototype's best match, by class and part, from each image's label and that class's outputs."""
+    nearest: dict[tuple[int, int], Match] = {}
+    for index, (label, outputs) in enumerate(images):
+        for part, activation in enumerate(np.moveaxis(outputs.activations, -1, 0)):
+            if (label, part) not in nearest or activation.max() > nearest[label, part].activation.max():
+                nearest[label, part] = Match(index, activation.copy(), np.array(outputs.embeddings[part]))
+    return nearest
 
 
 def cosines(tokens: Grid, prototypes: Prototypes) -> Similarities:
@@ -59,5 +93,5 @@ def of_class(
 def at_peaks(
     patches: Grid, activations: Float[Array, "batch grid grid parts"]
 ) -> Float[Array, "batch parts width"]:
-    cells = jax.lax.collapse(activations, 1, 3).argmax(axis=1)
-    return jnp.take_along_axis(jax.lax.collapse(patches, 1, 3), cells[..., None], axis=1)
+    peaks = jax.lax.collapse(activations, 1, 3).argmax(axis=1)
+    return jnp.take_along_axis(jax.lax.collapse(patches, 1, 3), peaks[..., None], axis=1)

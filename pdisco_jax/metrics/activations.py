@@ -8,19 +8,18 @@ import numpy as np
 from clu.metrics import Average
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from pdisco_jax import resampling
 from pdisco_jax.data.transforms import IMAGENET_STD, Normalisation
-from pdisco_jax.metrics.agreement import Valid
+from pdisco_jax.methods.per_class import COVERED
+from pdisco_jax.metrics.agreement import Keypoints, Valid
 from pdisco_jax.metrics.state import Scores, State
+from pdisco_jax.runtime import resampling
 
 Activations = Float[Array, "batch grid grid parts"]
-Keypoints = Float[Array, "batch points 3"]
 Hits = Bool[Array, "batch parts points"]
 
 SIDE = 224  # pixels, whatever the model's own
 REACH = 36  # of the box round a peak
 _CONSISTENT = 80  # percent of the images
-_COVERED = 0.6  # of a map's range
 
 
 def perturbed(
@@ -101,10 +100,8 @@ class Comprehensiveness(State):
     def of(cls, activations: Activations, masks: Bool[Array, "batch size size"], valid: Valid) -> Self:
         enlarged = resampling.enlarge(_halved(activations), masks.shape[1])
         low, high = (extreme(enlarged, axis=(1, 2), keepdims=True) for extreme in (jnp.min, jnp.max))
-        covered = ((enlarged - low >= _COVERED * (high - low)) & (high - low > 1e-6)).any(axis=-1)
-        both, either = (
-            (combine(covered, masks)).sum(axis=(1, 2)) for combine in (jnp.logical_and, jnp.logical_or)
-        )
+        covered = ((enlarged - low >= COVERED * (high - low)) & (high - low > 1e-6)).any(axis=-1)
+        both, either = (covered & masks).sum(axis=(1, 2)), (covered | masks).sum(axis=(1, 2))
         return cls(Average.from_model_output(100 * both / jnp.maximum(either, 1), mask=valid))
 
     def compute(self) -> Scores:
@@ -112,7 +109,7 @@ class Comprehensiveness(State):
 
 
 def peak_of(activation: Float[np.ndarray, "grid grid"]) -> tuple[float, float]:
-    """x and y of the highest cell's centre, as shares of the side."""
+    """x and y of the highest patch's centre, as shares of the side."""
     row, column = divmod(int(activation.argmax()), len(activation))
     return (column + 0.5) / len(activation), (row + 0.5) / len(activation)
 

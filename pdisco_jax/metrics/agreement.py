@@ -1,4 +1,4 @@
-"""How well the found parts agree with annotated ones, from a table of counts of fixed size."""
+"""How well the found parts and foreground agree with annotated ones, from tables of counts of fixed size."""
 
 from typing import Self
 
@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from pdisco_jax import resampling
 from pdisco_jax.metrics.state import Scores, State
 
 Maps = Float[Array, "batch grid grid channels"]
+Masks = Int[Array, "batch size size"]  # 0 is the background, and the parts count from 1
+Keypoints = Float[Array, "batch points 3"]
 Valid = Bool[Array, " batch"]
 
 
@@ -19,34 +20,37 @@ class Agreement(State):
     counts: Int[Array, "annotated found"]
 
     @classmethod
-    def at_keypoints(
-        cls, maps: Maps, keypoints: Float[Array, "batch points 3"], size: int, valid: Valid
-    ) -> Self:
-        """Enlarges the maps at the keypoints' pixels alone."""
-        enlarge = jnp.asarray(resampling.bilinear(maps.shape[1], size))
-        x, y = jnp.unstack(keypoints[..., :2].astype(jnp.int32).clip(0, size - 1), axis=-1)
-        found = jnp.einsum("bph,bhwk,bpw->bpk", enlarge[y], maps, enlarge[x], precision="highest").argmax(-1)
-        points = keypoints.shape[1]
+    def at_keypoints(cls, found: Masks, keypoints: Keypoints, parts: int, valid: Valid) -> Self:
+        x, y = jnp.unstack(keypoints[..., :2].astype(jnp.int32).clip(0, found.shape[1] - 1), axis=-1)
+        at_points, points = found[jnp.arange(len(found))[:, None], y, x], x.shape[1]
         counted = (keypoints[..., 2] > 0) & valid[:, None]
-        return cls(
-            _count(jnp.broadcast_to(jnp.arange(points), x.shape), found, counted, points, maps.shape[-1])
-        )
+        return cls(_count(jnp.indices(x.shape)[1], at_points, counted, points, parts + 1))
 
     @classmethod
-    def on_masks(
-        cls, maps: Maps, labels: Int[Array, "batch size size"], categories: int, valid: Valid
-    ) -> Self:
-        """Over every pixel, the background's too."""
-        found = label_pixels(maps, labels.shape[1])
-        return cls(count_pixels(labels, found, valid, categories, maps.shape[-1]))
+    def on_masks(cls, found: Masks, labels: Masks, parts: int, categories: int, valid: Valid) -> Self:
+        """The agreement over every pixel, the background's too."""
+        return cls(count_pixels(labels, found, valid, categories, parts + 1))
 
     def compute(self) -> Scores:
         counts = np.asarray(self.counts)
         return {"nmi": 100 * _nmi(counts), "ari": 100 * _ari(counts)} if counts.any() else {}
 
 
-def label_pixels(maps: Maps, size: int, align_corners: bool = False) -> Int[Array, "batch size size"]:
-    return resampling.enlarge(maps, size, align_corners).argmax(-1)
+class ForegroundIoU(State):
+    """The IoU of all parts together with the object, with intersections and unions summed over images."""
+
+    counts: Int[Array, "2 2"]  # annotated by found, with the background first
+
+    @classmethod
+    def of(cls, found: Masks, masks: Bool[Array, "batch size size"], valid: Valid) -> Self:
+        return cls(count_pixels(masks, found > 0, valid, 2, 2))
+
+    def compute(self) -> Scores:
+        counts = np.asarray(self.counts)
+        both = counts.diagonal()
+        either = counts.sum(axis=0) + counts.sum(axis=1) - both
+        names = {"foreground_iou": 1, "background_iou": 0}
+        return {name: float(100 * both[side] / either[side]) for name, side in names.items() if either[side]}
 
 
 def count_pixels(
@@ -59,7 +63,7 @@ def count_pixels(
 def _count(
     annotated: Array, found: Array, counted: Array, rows: int, columns: int
 ) -> Int[Array, "rows columns"]:
-    """A product of one-hot codes for each image, which accelerators do far faster than a scatter."""
+    """Counts pairs by a matmul of one-hot codes, which accelerators do far faster than a scatter."""
     first = (annotated[..., None] == jnp.arange(rows)) & counted[..., None]
     second = found[..., None] == jnp.arange(columns)
     # Exact: the codes are 0 or 1, and float32 sums count up to 2^24, which is more than an image has pixels.
@@ -79,7 +83,7 @@ def _nmi(counts: np.ndarray) -> float:
 
 
 def _ari(counts: np.ndarray) -> float:
-    """In Python's integers, because the products of pair counts overflow 64 bits."""
+    """The adjusted Rand index, in Python's integers, since products of pair counts overflow 64 bits."""
 
     def pairs(counts: np.ndarray) -> int:
         return sum(n * (n - 1) // 2 for n in np.ravel(counts).tolist())

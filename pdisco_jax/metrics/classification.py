@@ -5,8 +5,9 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from clu.metrics import Average
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
+from pdisco_jax.metrics.agreement import Valid
 from pdisco_jax.metrics.state import Scores, State
 
 
@@ -17,9 +18,7 @@ class Accuracy(State):
     seen_by_class: Int[Array, " classes"]
 
     @classmethod
-    def of(
-        cls, logits: Float[Array, "batch classes"], labels: Int[Array, " batch"], valid: Bool[Array, " batch"]
-    ) -> Self:
+    def of(cls, logits: Float[Array, "batch classes"], labels: Int[Array, " batch"], valid: Valid) -> Self:
         classes = logits.shape[-1]
         hits = jax.lax.top_k(logits, min(5, classes))[1] == labels[:, None]
         is_class = (labels[:, None] == jnp.arange(classes)) & valid[:, None]
@@ -32,25 +31,16 @@ class Accuracy(State):
 
     def compute(self) -> Scores:
         present = self.seen_by_class > 0
-        return {
-            "top1": float(self.top1.compute()),
-            "top5": float(self.top5.compute()),
-            "class_mean_top1": float(
-                100 * (self.right_by_class[present] / self.seen_by_class[present]).mean()
-            ),
-        }
+        mean = float(100 * (self.right_by_class[present] / self.seen_by_class[present]).mean())
+        top1, top5 = float(self.top1.compute()), float(self.top5.compute())
+        return {"top1": top1, "top5": top5, "class_mean_top1": mean}
 
 
 class ConceptAccuracy(State):
     right: Average
 
     @classmethod
-    def of(
-        cls,
-        logits: Float[Array, "batch concepts"],
-        present: Bool[Array, "batch concepts"],
-        valid: Bool[Array, " batch"],
-    ) -> Self:
+    def of(cls, logits: Float[Array, "batch concepts"], present: Array, valid: Valid) -> Self:
         return cls(Average.from_model_output(100 * ((logits > 0) == present).mean(axis=1), mask=valid))
 
     def compute(self) -> Scores:

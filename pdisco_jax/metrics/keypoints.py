@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from pdisco_jax.metrics.agreement import Maps, Valid
+from pdisco_jax.metrics.agreement import Keypoints, Maps, Valid
 from pdisco_jax.metrics.state import Scores, State
 
 
@@ -21,12 +21,7 @@ class Landmarks(State):
 
     @classmethod
     def of(
-        cls,
-        maps: Maps,
-        keypoints: Float[Array, "batch points 3"],
-        boxes: Float[Array, "batch 4"],
-        size: int,
-        valid: Valid,
+        cls, maps: Maps, keypoints: Keypoints, boxes: Float[Array, "batch 4"], size: int, valid: Valid
     ) -> Self:
         parts, grid = maps[..., :-1], maps.shape[1]
         pixel = jnp.arange(grid)[:, None] * size / grid
@@ -45,11 +40,7 @@ class Landmarks(State):
 
     def error(self, train: Self) -> Scores:
         """The mean distance to this split's visible keypoints, with one fit on `train` for each."""
-        distances = [
-            self._distances(train, point)
-            for point in range(self.visible.shape[1])
-            if train.visible[:, point].any()
-        ]
+        distances = [self._distances(train, int(n)) for n in np.flatnonzero(train.visible.any(axis=0))]
         scored = np.concatenate([[], *distances])
         return {"keypoint_error": 100 * float(scored.mean())} if scored.size else {}
 

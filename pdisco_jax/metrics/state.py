@@ -19,7 +19,7 @@ class State(struct.PyTreeNode):
 
 
 def total(batches: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """Merges each batch's named states, ours or clu's, in 64 bits."""
+    """Merges each batch's named states in 64 bits."""
     merged: dict[str, Any] = {}
     for states in batches:
         for name, state in jax.tree.map(_widen, jax.device_get(states)).items():

@@ -36,9 +36,7 @@ def read_history(run: epath.Path) -> list[dict[str, float]]:
 
 def read_curves(run: epath.Path) -> list[Curve]:
     rows = read_history(run)
-    series = {
-        title: [(row["epoch"], row[key]) for row in rows if key in row] for key, title in _TITLES.items()
-    }
+    series = {title: [(x["epoch"], x[key]) for x in rows if key in x] for key, title in _TITLES.items()}
     return [_curve(title, np.array(points)) for title, points in series.items() if len(points) > 1]
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image, ImageDraw, ImageFont
 
+from pdisco_jax.masks.colours import part_colours
 from pdisco_jax.methods.head import Head, Outputs
 from pdisco_jax.metrics.activations import REACH, SIDE, peak_of
-from pdisco_jax.report.colours import part_colours
 from pdisco_jax.weights.exemplars import THUMBNAIL, Exemplars
 
 _CONCEPTS = 5
@@ -18,7 +18,7 @@ _INK = (28, 33, 40)
 
 
 class Evidence(NamedTuple):
-    """For one image's predicted class."""
+    """What speaks for one image's predicted class."""
 
     label: int
     activations: Float[np.ndarray, "grid grid parts"]
@@ -32,18 +32,16 @@ class Explainer:
     exemplars: Exemplars = dataclasses.field(default_factory=dict)
 
     def evidence(self, outputs: Outputs) -> Evidence | None:
-        """From one image's outputs, if the head has prototypes."""
+        """The evidence in one image's outputs, if the head has prototypes."""
         if outputs.activations is None:
             return None
         label, concepts = int(outputs.logits.argmax()), {}
         if outputs.concepts is not None:
             added = np.where(np.asarray(outputs.concepts) > 0, np.asarray(outputs.concept_scores), 0)
-            concepts = {
-                self.head.concepts[n]: float(added[n]) for n in np.argsort(-added)[:_CONCEPTS] if added[n] > 0
-            }
-        return Evidence(
-            label, np.array(outputs.activations), np.array(outputs.contributions[:, label]), concepts
-        )
+            strongest = np.argsort(-added)[:_CONCEPTS]
+            concepts = {self.head.concepts[n]: float(added[n]) for n in strongest if added[n] > 0}
+        scores = np.array(outputs.contributions[:, label])
+        return Evidence(label, np.array(outputs.activations), scores, concepts)
 
     def picture(self, view: Image.Image, evidence: Evidence) -> Image.Image:
         """A row for each prototype: its training patch, that patch's image, its activation, its score."""
@@ -88,8 +86,5 @@ def _lit(view: Image.Image, activation: np.ndarray, colour: tuple[int, ...]) -> 
     strength = ((activation - activation.min()) / (np.ptp(activation) or 1)) ** 3
     tint = Image.fromarray((200 * strength).astype(np.uint8)).resize(view.size, Image.Resampling.BICUBIC)
     grey = view.convert("L").point(lambda x: 70 + x * 2 // 3).convert("RGB")
-    return _framed(
-        Image.composite(Image.new("RGB", view.size, colour), grey, tint),
-        _box_round(*peak_of(activation)),
-        colour,
-    )
+    tinted = Image.composite(Image.new("RGB", view.size, colour), grey, tint)
+    return _framed(tinted, _box_round(*peak_of(activation)), colour)

@@ -3,29 +3,31 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from scipy.special import softmax
 
 from pdisco_jax.data.dataset import Example, across_classes
+from pdisco_jax.masks.pixels import photo_mask
 from pdisco_jax.methods.head import Outputs
 from pdisco_jax.report.explanations import Evidence, Explainer
-from pdisco_jax.report.overlays import TILE, part_mask
+from pdisco_jax.report.overlays import TILE
 
 MAX_IMAGES = 400
 _MAX_MISTAKES = 12
 _RARE = 0.02  # of the images
-_COLLAPSED = 0.05  # of the cells
+_COLLAPSED = 0.05  # of the maps
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
     example: Example
     maps: np.ndarray
-    areas: np.ndarray  # each channel's share of the cells
-    logits: np.ndarray
-    contributions: np.ndarray  # each part's to the highest logit
+    areas: np.ndarray  # each channel's share of the maps
+    logits: Any  # None with no classifier
+    contributions: Any  # each part's to the highest logit
     evidence: Evidence | None
 
     @property
@@ -37,17 +39,21 @@ class Finding:
         return float(softmax(self.logits).max())
 
     @property
+    def is_wrong(self) -> bool:
+        return self.logits is not None and self.example.label not in (None, self.predicted)
+
+    @property
     def margin(self) -> float:
         """How far the true class is behind the predicted one."""
         return float(self.logits.max() - self.logits[self.example.label])
 
     @functools.cached_property
     def mask(self) -> Image.Image:
-        return part_mask(self.maps.astype(np.float32), (TILE, TILE))
+        return photo_mask(self.maps.astype(np.float32), (TILE, TILE))
 
 
 class Findings:
-    """Call it with each batch's outputs, in the examples' order."""
+    """Collects findings from each batch's outputs, with which it is called in the examples' order."""
 
     def __init__(self, examples: Sequence[Example], explainer: Explainer, framing: str = "centre") -> None:
         self.explainer, self.head, self.framing = explainer, explainer.head, framing
@@ -55,27 +61,20 @@ class Findings:
         self._wanted = {id(example) for example in across_classes(examples, MAX_IMAGES)}
         self.shown: list[Finding] = []
         self.mistakes: list[Finding] = []
-        self.area = self.presence = np.zeros(1)  # by channel: the mean share of cells, and of images
+        self.area = self.presence = np.zeros(1)  # by channel: the mean share of maps, and of images
 
     def __call__(self, outputs: Outputs) -> None:
-        batch = map(np.asarray, (outputs.maps, outputs.logits, outputs.contributions))
-        for index, (maps, logits, contributions, example) in enumerate(
-            zip(*batch, self._upcoming, strict=False)
-        ):
-            areas = np.bincount(maps.argmax(-1).ravel(), minlength=maps.shape[-1]) / maps[..., 0].size
-            self.area, self.presence = (
-                self.area + areas / self.total,
-                self.presence + (areas > 0) / self.total,
-            )
-            is_wrong = self.head.classifies and bool(logits.argmax() != example.label)
-            if (wanted := id(example) in self._wanted) or is_wrong:
-                ahead, evidence = (
-                    contributions[:, logits.argmax()].copy(),
-                    self.explainer.evidence(outputs.of_image(index)),
-                )
-                finding = Finding(example, maps.astype(np.float16), areas, logits.copy(), ahead, evidence)
-                self.shown += [finding] * wanted
-                self.mistakes += [finding] * is_wrong
+        for index, example in zip(range(len(outputs.maps)), self._upcoming, strict=False):
+            own = outputs.of_image(index)
+            maps = np.array(own.maps, np.float16)
+            logits = None if own.logits is None else np.array(own.logits)
+            areas = np.bincount(own.maps.argmax(-1).ravel(), minlength=maps.shape[-1]) / maps[..., 0].size
+            self.area = self.area + areas / self.total
+            self.presence = self.presence + (areas > 0) / self.total
+            shares = None if logits is None else np.array(own.contributions[:, logits.argmax()])
+            finding = Finding(example, maps, areas, logits, shares, self.explainer.evidence(own))
+            self.shown += [finding] * (id(example) in self._wanted)
+            self.mistakes += [finding] * finding.is_wrong
         self.mistakes = sorted(self.mistakes, key=lambda finding: -finding.margin)[:_MAX_MISTAKES]
 
     def warnings(self) -> list[str]:
@@ -98,7 +97,7 @@ class Findings:
         """Typical showings of a part, numbered from 1, taking the classes in turn."""
         showing = [finding for finding in self.shown if finding.areas[part - 1] > 0]
         areas = [finding.areas[part - 1] for finding in showing]
-        typical, by_class = np.quantile(areas, 0.75) if areas else 0, dict[int, list[Finding]]()
+        typical, by_class = np.quantile(areas, 0.75) if areas else 0, dict[int | None, list[Finding]]()
         for finding in sorted(showing, key=lambda finding: abs(finding.areas[part - 1] - typical)):
             by_class.setdefault(finding.example.label, []).append(finding)
         turns = [entry for listed in by_class.values() for entry in enumerate(listed)]

@@ -13,9 +13,10 @@ from PIL import Image
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from pdisco_jax import buckets, hosts
-from pdisco_jax.files import atomically
 from pdisco_jax.report.curves import HISTORY_FILE, read_history
+from pdisco_jax.runtime import buckets
+from pdisco_jax.runtime.files import atomically
+from pdisco_jax.runtime.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +34,7 @@ class Monitor:
         with atomically(self._history) as draft:
             draft.write_text("".join(json.dumps(row) + "\n" for row in kept))
         self._events = self._open.enter_context(SummaryWriter(str(folder), purge_step=steps.start + 1))
-        self._bar = tqdm(
-            desc="Training",
-            initial=steps.start,
-            total=steps.stop,
-            unit="step",
-            disable=None if hosts.is_leader() else True,
-        )
+        self._bar = progress_bar(None, "Training", steps.stop, "step", initial=steps.start)
         self._clock: tuple[int, float] | None = None
         self._last_line = time.monotonic()
         self._latest: dict[str, float] = {}
@@ -51,13 +46,13 @@ class Monitor:
         self._bar.close()
         self._open.close()
 
-    def step_done(self, step: int, logged: Mapping[str, np.ndarray]) -> None:
+    def step_done(self, step: int, logged: Mapping[str, float]) -> None:
         self._bar.update()
         now = time.monotonic()
         self._clock = since_step, since = self._clock or (step, now)  # the first step includes compiling
         if not logged:
             return
-        values = _scalars(logged)
+        values = dict(logged)
         if step > since_step:
             values["train/images_per_second"] = (step - since_step) * self._batch_size / (now - since)
         self._latest = values
@@ -67,15 +62,14 @@ class Monitor:
             self._last_line = now
             left = (self._steps.stop - step) * (now - since) / max(step - since_step, 1)
             epoch, epochs = step / self._steps_per_epoch, self._steps.stop // self._steps_per_epoch
-            log.info(
-                "Epoch %.1f of %d: %s, %s left.", epoch, epochs, self._summary(), tqdm.format_interval(left)
-            )
+            eta = tqdm.format_interval(left)
+            log.info("Epoch %.1f of %d: %s, %s left.", epoch, epochs, self._summary(), eta)
 
     def validated(self, step: int, scores: Mapping[str, Any]) -> None:
         values = {name: value for name, value in scores.items() if isinstance(value, float)}
         self._record(step, {f"validation/{name}": value for name, value in values.items()})
-        shown = (f"{name} {values[name]:.1f}" for name in ("top1", "nmi", "foreground_iou") if name in values)
-        log.info("Validation: %s.", ", ".join(shown))
+        if shown := [f"{x} {values[x]:.1f}" for x in ("top1", "nmi", "foreground_iou") if x in values]:
+            log.info("Validation: %s.", ", ".join(shown))
 
     def _record(self, step: int, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -90,13 +84,3 @@ class Monitor:
     def _summary(self) -> str:
         speed = self._latest.get("train/images_per_second")
         return f"loss {self._latest['loss/total']:.3f}" + (f", {speed:.1f} images/s" if speed else "")
-
-
-def _scalars(logged: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """A vector has a value for each part, and then the background's."""
-    scalars = {name: float(value) for name, value in logged.items() if value.ndim == 0}
-    for name, value in logged.items():
-        if value.ndim:
-            channels = [*range(1, len(value)), "background"]
-            scalars |= {f"{name}/{channel}": x for channel, x in zip(channels, value.tolist(), strict=True)}
-    return scalars

@@ -4,37 +4,16 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
 from PIL import Image
 
-from pdisco_jax import resampling
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.transforms import View
-from pdisco_jax.report.colours import part_colours
+from pdisco_jax.masks.colours import part_colours
+from pdisco_jax.masks.pixels import photo_mask
 
 TILE = 224
 PICTURED = 8  # images on a contact sheet
 _OPACITY = 0.62
-FINEST = 1024  # pixels on the longer side. Maps hold no finer detail.
-
-
-def fitted(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    scale = min(longest / max(size), 1)
-    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
-
-
-def part_mask(maps: Float[np.ndarray, "rows columns channels"], size: tuple[int, int]) -> Image.Image:
-    """An indexed image of this width and height: 0 is the background, and the parts count from 1."""
-    width, height = fitted(size, FINEST)
-    rows, columns = resampling.bilinear(maps.shape[0], height), resampling.bilinear(maps.shape[1], width)
-    numbers, highest = np.zeros((height, width), np.uint8), rows @ maps[..., -1] @ columns.T
-    for part in np.setdiff1d(maps.argmax(-1), maps.shape[-1] - 1):
-        strength = rows @ maps[..., part] @ columns.T
-        np.putmask(numbers, strength > highest, part + 1)
-        np.maximum(highest, strength, out=highest)
-    mask = Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST)
-    mask.putpalette(bytes(3) + part_colours(maps.shape[-1] - 1).tobytes())
-    return mask
 
 
 def overlay(image: Image.Image, mask: Image.Image) -> Image.Image:
@@ -75,7 +54,7 @@ def contact_sheet(images: Sequence[Image.Image], maps: np.ndarray) -> Image.Imag
     sheet = Image.new("RGB", (len(images) * TILE, 2 * TILE))
     for column, (tile, tile_maps) in enumerate(zip(map(as_tile, images), maps, strict=True)):
         sheet.paste(tile, (column * TILE, 0))
-        sheet.paste(overlay(tile, part_mask(tile_maps, tile.size)), (column * TILE, TILE))
+        sheet.paste(overlay(tile, photo_mask(tile_maps, tile.size)), (column * TILE, TILE))
     return sheet
 
 

@@ -9,48 +9,35 @@ from typing import Any
 from etils import epath
 from PIL import Image
 
-from pdisco_jax.files import atomically
+from pdisco_jax.masks.colours import part_colours
 from pdisco_jax.metrics.names import TITLES
 from pdisco_jax.report import overlays
-from pdisco_jax.report.colours import part_colours
-from pdisco_jax.report.curves import Curve
+from pdisco_jax.report.curves import read_curves
 from pdisco_jax.report.findings import Findings
+from pdisco_jax.runtime.files import absolute, atomically
 
 REPORT_FILE = "report.html"
 
 
 def write_report(
-    path: epath.Path,
-    title: str,
-    scores: Mapping[str, Any],
-    findings: Findings,
-    class_names: Sequence[str],
-    curves: Sequence[Curve],
+    path: epath.Path, run: epath.Path, scores: Mapping[str, Any], findings: Findings, names: Sequence[str]
 ) -> None:
+    """`run` names the page, and holds the history of its curves if there is any."""
+    title, curves = absolute(run).name, read_curves(run)
     pictured = [*findings.shown, *findings.mistakes]
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # decoding large photos is most of the work
-        tiles = dict(
-            zip(
-                pictured,
-                pool.map(lambda x: overlays.tile_of(x.example, findings.framing), pictured),
-                strict=True,
-            )
-        )
-    shown = sorted(findings.shown, key=lambda finding: finding.example.label)
-    values = {"scores": scores, "findings": findings, "shown": shown, "names": class_names, "curves": curves}
+        decoded = pool.map(lambda x: overlays.tile_of(x.example, findings.framing), pictured)
+        tiles = dict(zip(pictured, decoded, strict=True))
+    shown = sorted(findings.shown, key=lambda finding: finding.example.label or 0)
+    values = {"scores": scores, "findings": findings, "shown": shown, "names": names, "curves": curves}
     write_page(path, "report.html", title=title, num_parts=len(findings.area) - 1, tiles=tiles, **values)
 
 
 def write_page(path: epath.Path, template: str, num_parts: int, **values: Any) -> None:
     import jinja2
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    layout: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, **layout)
     environment.filters["inline"] = _inline
     colours = [f"#{bytes(colour).hex()}" for colour in part_colours(num_parts)]
     drawing = {"overlay": overlays.overlay, "spotlight": overlays.spotlight}

@@ -8,16 +8,15 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import absolute
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import absolute
 from pdisco_jax.training.step import TrainState
 
 
 class Checkpoints:
     def __init__(self, folder: epath.Path) -> None:
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(1), cleanup_tmp_directories=True
-        )
+        latest = ocp.checkpoint_managers.LatestN(1)
+        options = ocp.CheckpointManagerOptions(preservation_policy=latest, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(absolute(folder), options=options)
 
     def __enter__(self) -> Self:

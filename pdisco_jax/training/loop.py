@@ -3,21 +3,20 @@
 import collections
 import contextlib
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from pdisco_jax import devices, hosts
+from pdisco_jax.backbones.base import Params
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.pipeline import training_batches
-from pdisco_jax.errors import UserError
 from pdisco_jax.methods.base import Method, Stage
-from pdisco_jax.methods.network import Params
-from pdisco_jax.metrics.state import total
+from pdisco_jax.runtime import devices, hosts
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.interruptions import StopRequest
 from pdisco_jax.training.checkpoints import Checkpoints
-from pdisco_jax.training.interruptions import StopRequest
 from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
 
 # The host hears of a step only after queueing this many more, so the devices never wait for it.
@@ -27,12 +26,12 @@ _STEPS_BETWEEN_ASKING = 10
 
 class Progress(NamedTuple):
     step: int  # how many are done
-    logged: dict[str, np.ndarray]  # means since the last that had any
+    logged: dict[str, float]  # means since the last that had any
     for_review: bool  # if so, an epoch has ended, and `Trainer.params` is at this step
 
 
 class Trainer:
-    """`project` gives the parameters that replace others after a stage that asks for it."""
+    """Runs the stages. `outputs_of` gives each training image's label and outputs to `finish`."""
 
     def __init__(
         self,
@@ -41,19 +40,20 @@ class Trainer:
         examples: Sequence[Example],
         plan: BatchPlan,
         checkpoints: Checkpoints,
-        project: Callable[[Params], Params] = dict,
+        outputs_of: Callable[[Params], Iterable[Any]] = lambda _: (),
+        recompute: Callable[[dict], dict] = dict,  # for features that found no room in the cache
     ) -> None:
         self._method, self._config, self._examples = method, method.config, examples
-        self._plan, self._checkpoints, self._project = plan.suited_to(method), checkpoints, project
+        self._plan, self._checkpoints, self._outputs_of = plan, checkpoints, outputs_of
         self.steps_per_epoch = len(examples) // method.config.train.batch_size
-        self.total_steps = 0
+        self._recompute, self.total_steps = recompute, 0
         self._stages: list[tuple[Stage, range]] = []
         for stage in method.stages():
             start, self.total_steps = self.total_steps, self.total_steps + stage.epochs * self.steps_per_epoch
             self._stages.append((stage, range(start, self.total_steps)))
 
         trained, frozen = split_params(method, params)
-        self._frozen = devices.place(method.network.cast_for_products(frozen), plan.mesh)
+        self._frozen = devices.place(method.network.cast_for_matmuls(frozen), plan.mesh)
         self._state = checkpoints.restore(initial_state(method, trained, plan.mesh))
         self.first_step = int(self._state.step)
 
@@ -63,7 +63,7 @@ class Trainer:
 
     @property
     def params(self) -> Params:
-        """On the devices, and valid until the next step."""
+        """All parameters, on the devices. They are valid until the next step."""
         return self._frozen | self.trained
 
     def run(self) -> Iterator[Progress]:
@@ -100,7 +100,7 @@ class Trainer:
             batch_size=config.train.batch_size,
             seed=config.seed,
             steps=range(self.first_step, self.total_steps),
-            passes=self._plan.passes,
+            microbatches=self._plan.microbatches,
             threads=config.data.threads,
         )
         with contextlib.closing(batches):
@@ -109,10 +109,10 @@ class Trainer:
                 for step in range(max(steps.start, self.first_step), steps.stop):
                     if self._restarts_at(step, steps):
                         self._state = self._state.replace(optimizer=_zeros_like(self._state.optimizer))
-                    batch = self._plan.place(next(batches))
+                    batch = self._plan.place(self._recompute(next(batches)))
                     self._state, metrics = take_step(self._state, self._frozen, batch)
-                    if stage.projects and step == steps[-1]:
-                        self._replace(self._project(self.params))
+                    if stage.finish and step == steps[-1]:
+                        self._replace(stage.finish(self.params, self._outputs_of(self.params)))
                     yield metrics
 
     def _restarts_at(self, step: int, stage: range) -> bool:
@@ -122,9 +122,8 @@ class Trainer:
         def replaced(held: Params) -> Params:
             return held and held | devices.place(params, self._plan.mesh)
 
-        self._state = self._state.replace(
-            params=replaced(self._state.params), average=replaced(self._state.average)
-        )
+        state = self._state
+        self._state = state.replace(params=replaced(state.params), average=replaced(state.average))
 
     def _agree(self, step: int, *wishes: bool) -> tuple[bool, ...]:
         """What any host wishes. Asking makes the devices wait, so several hosts ask only now and then."""
@@ -133,9 +132,8 @@ class Trainer:
         return tuple(map(hosts.anywhere, wishes))
 
     def _reviews_at(self, step: int) -> bool:
-        return (
-            step % (self._config.train.review_every * self.steps_per_epoch) == 0 or step == self.total_steps
-        )
+        every = self._config.train.review_every * self.steps_per_epoch
+        return step % every == 0 or step == self.total_steps
 
     def _saves_at(self, step: int) -> bool:
         every = self._config.train.checkpoint_every
@@ -147,11 +145,13 @@ def _zeros_like(tree: Any) -> Any:
     return jax.tree.map(lambda x: x * 0, tree)  # unlike new zeros, these stay on the same devices
 
 
-def _finite_means(steps: list[dict], step: int) -> dict[str, np.ndarray]:
-    means = {name: average.compute() for name, average in total(steps).items()}
+def _finite_means(steps: list[dict], step: int) -> dict[str, float]:
+    means = jax.tree.map(lambda *values: np.mean(values, axis=0, dtype=float), *jax.device_get(steps))
     if broken := [name for name, mean in means.items() if not np.isfinite(mean).all()]:
         raise UserError(
             f"Training diverged by step {step}: {', '.join(broken)} not finite. "
             "Nothing from then on was saved. Lower optimizer.rates."
         )
-    return means
+    *parts, background = means.pop("part_usage").tolist()
+    usage = {f"part_usage/{number}": share for number, share in enumerate(parts, start=1)}
+    return {name: float(x) for name, x in means.items()} | usage | {"part_usage/background": background}

@@ -1,81 +1,90 @@
-"""Before the first step: images are checked or their features cached, and the head is started."""
+"""Before the first step: images are checked or their features cached, and the head is initialised."""
 
 import collections
 import dataclasses
+import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from pdisco_jax import hosts
-from pdisco_jax.backbones import ViT
-from pdisco_jax.config import PATCH_SIZE
+from pdisco_jax.backbones.base import Params
 from pdisco_jax.data.dataset import SPLITS, Dataset, across_classes
-from pdisco_jax.data.pipeline import evaluation_batches
+from pdisco_jax.data.pipeline import Batch, evaluation_batches
 from pdisco_jax.data.transforms import View
-from pdisco_jax.errors import UserError
+from pdisco_jax.discovery.sample import MAX_IMAGES, Sample
+from pdisco_jax.inference.encoder import Encoder, Encoding, trace_extras
+from pdisco_jax.inference.evaluation import needs_noise
+from pdisco_jax.inference.feature_cache import FeatureCache
 from pdisco_jax.methods.base import Method
-from pdisco_jax.methods.network import Network, Params
-from pdisco_jax.methods.sample import MAX_IMAGES, Sample
-from pdisco_jax.training.batching import with_progress
-from pdisco_jax.training.encoder import Encoder, Encoding
-from pdisco_jax.training.evaluation import needs_noise
-from pdisco_jax.training.feature_cache import FeatureCache
+from pdisco_jax.methods.network import Network
+from pdisco_jax.runtime import hosts
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.progress import with_progress
+from pdisco_jax.runtime.rng import random_key
+from pdisco_jax.training.fine_tuning import inherited_head
+from pdisco_jax.weights.model import Model
 
 log = logging.getLogger(__name__)
 
 
 def prepare(
-    method: Method, params: Params, dataset: Dataset, mesh: Mesh, resuming: bool
-) -> tuple[Dataset, Params]:
-    """The data, with features where the recipe lets them be reused, and the parameters to start from."""
+    method: Method,
+    backbones: Params,
+    dataset: Dataset,
+    mesh: Mesh,
+    resuming: bool,
+    parent: Model | None = None,
+) -> tuple[Dataset, Params, Callable[[Batch], Batch]]:
+    """The data with any cached features, the initial parameters, and what recomputes uncached ones."""
     config, plain = method.config, Encoding(method.network.view)
-    is_drawn = config.data.augment or (method.draws_extras and bool(method.extras))
-    views = Encoding(
-        method.view, config.data.cached_views if is_drawn else 1, extras=method.extras, is_drawn=is_drawn
-    )
-    caches = config.model.backbone_mode == "frozen" and views.count > 0
-    clusters = config.model.start == "clustered" and not resuming
-    if not (caches or resuming):  # caching reads every image anyway
+    encoder = functools.cache(lambda: Encoder(method, backbones, mesh))
+    if views := _cached_views(method, backbones):
+        dataset = _with_features(dataset, FeatureCache(encoder(), 1e9 * config.data.cache_gb), plain, views)
+    elif not resuming:  # caching reads every image anyway
         _read_every_image(dataset, 16 * mesh.size)
-    if not (caches or clusters):
-        return dataset, params
 
-    encoder = Encoder(method, params, mesh)
-    if clusters and not isinstance(method.network.backbone, ViT):
-        raise UserError("The clustered start needs a DINOv2 backbone. Set model.start=random.")
-    if caches:
-        dataset = _with_features(dataset, FeatureCache(encoder, 1e9 * config.data.cache_gb), plain, views)
-    if not clusters:
-        return dataset, params
-    chosen = across_classes(dataset.train, MAX_IMAGES)
-    log.info("Finding parts by clustering %d images.", len(chosen))
-    cached = [read for example in chosen for read in example.cached.get("plain", ())]
-    records = (read() for read in cached) if cached else encoder.encode(plain, chosen)
-    sample = Sample.of(_with_tokens(method.network, params, records))
-    return dataset, params | hosts.from_leader(method.clustered_start(sample))
+    def sample() -> Sample:
+        if not method.network.backbone.spec.has_class_token:
+            raise UserError("Clustering needs a ViT as model.backbone. Change it, or set model.start=random.")
+        chosen = across_classes(dataset.train, MAX_IMAGES)
+        log.info("Finding parts by clustering %d images.", len(chosen))
+        cached = [read for example in chosen for read in example.cached.get("plain", ())]
+        records = (read() for read in cached) if cached else encoder().encode(plain, chosen)
+        return Sample.of(_with_tokens(method.network, backbones, records))
+
+    key = random_key(config.seed, "head")
+    is_known = resuming or (parent and jax.eval_shape(method.init, key).keys() <= parent.params.keys())
+    head = hosts.from_leader(jax.device_get(method.init(key, None if is_known else sample)))
+    recompute = functools.partial(encoder().recompute, extras=views.extras) if views else dict
+    return dataset, backbones | (inherited_head(parent, method, head) if parent else head), recompute
+
+
+def _cached_views(method: Method, backbones: Params) -> Encoding | None:
+    """The training views, if the recipe fixes them and the backbone that reads them."""
+    if method.config.model.backbone_mode != "frozen":
+        return None
+    data, extras = method.config.data, trace_extras(method, backbones)
+    count = data.cached_views if (is_random := data.augment or extras.is_random) else 1
+    return Encoding(method.view, count, extras=extras.digest, is_random=is_random) if count else None
 
 
 def _with_tokens(network: Network, params: Params, records: Iterable[np.void]) -> Iterator[Any]:
-    """A record that stops before an inserted block is taken through the rest of the backbone."""
+    """Each record, with the tokens that one cut before an inserted block lacks."""
     if not network.backbone.spec.inserted:
         yield from records
         return
-    finish, params = jax.jit(network.tokens), jax.device_put(params)
+    finish, params = jax.jit(network.grids), jax.device_put(params)
     for record in records:
-        tokens = finish(params, {"stream": record["stream"][None].astype(np.float32)})
-        yield {
-            "tokens": np.asarray(tokens)[0],
-            "attention": record["attention"],
-            "likeness": record["likeness"],
-        }
+        tokens = np.asarray(finish(params, {"stream": record["stream"][None].astype(np.float32)}).frozen)[0]
+        yield {"tokens": tokens, "attention": record["attention"], "cls_similarity": record["cls_similarity"]}
 
 
 def _with_features(dataset: Dataset, cache: FeatureCache, plain: Encoding, views: Encoding) -> Dataset:
-    """What is read most often comes first."""
+    """The data with its features attached. Those read most often get memory first."""
     splits = {split: getattr(dataset, split) for split in SPLITS}
     if views != plain:
         splits["train"] = cache.attach(splits["train"], "training", views, "training views")
@@ -95,5 +104,5 @@ def _with_features(dataset: Dataset, cache: FeatureCache, plain: Encoding, views
 def _read_every_image(dataset: Dataset, batch_size: int) -> None:
     """A damaged test image or mask should not wait until training has ended."""
     examples = [*dataset.train, *dataset.validation, *dataset.test]
-    batches = evaluation_batches(examples, View(PATCH_SIZE), batch_size=batch_size)
+    batches = evaluation_batches(examples, View(1), batch_size=batch_size)
     collections.deque(with_progress(batches, "Checking images", len(examples), batch_size), maxlen=0)

@@ -2,28 +2,29 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Container, Iterator
 
 import filelock
 from etils import epath
-from ml_collections import ConfigDict
 
-from pdisco_jax import buckets, hosts
-from pdisco_jax.config import FREE_TO_CHANGE, default_config, flatten
+from pdisco_jax.backbones.base import Params
+from pdisco_jax.config import Config
+from pdisco_jax.config.settings import flatten
 from pdisco_jax.data.dataset import Dataset
-from pdisco_jax.errors import UserError, some_of
-from pdisco_jax.files import mark_as_output, read_json, remove_dead_drafts, write_json
-from pdisco_jax.methods.network import Params
+from pdisco_jax.runtime import buckets, hosts
+from pdisco_jax.runtime.errors import UserError, some_of
+from pdisco_jax.runtime.files import mark_as_output, read_json, remove_dead_drafts, write_json
 from pdisco_jax.weights import model
-from pdisco_jax.weights.model import CONFIG_FILE, MODEL_FOLDER, is_ours, read_versioned
+from pdisco_jax.weights.model import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, is_ours, read_versioned
 
 _IMAGES_FILE = "training_images.json"
+
+Unused = Callable[[list[str]], Container[str]]  # which of these settings can change nothing
 
 
 @contextlib.contextmanager
 def claimed(
-    workdir: epath.Path, config: ConfigDict, backbone: Params, dataset: Dataset
+    workdir: epath.Path, config: Config, backbone: Params, dataset: Dataset, unused: Unused
 ) -> Iterator[epath.Path]:
     """Records what the run is, or checks that the run already there is the same, and keeps others out.
 
@@ -31,21 +32,22 @@ def claimed(
     """
     hashes = {"backbone": model.fingerprint(backbone), "training set": dataset.fingerprint()}
     record = {"format_version": model.FORMAT_VERSION, "config": config.to_dict(), "sha256": hashes}
-    images = {x.name: [dataset.class_names[x.label], x.image.mark] for x in dataset.train}
+    names, train = dataset.class_names, dataset.train
+    images = {x.name: [None if x.label is None else names[x.label], x.image.short_hash] for x in train}
     with contextlib.ExitStack() as held:
         if hosts.anywhere(hosts.is_leader() and not _lock(workdir, held)):
             raise UserError(f"Another run is using {workdir}. Stop it, or choose another --workdir.")
         buckets.forget_listings(workdir)
-        if resumes := _has_results(workdir):
-            _check_same(workdir, record, images)
-        hosts.meet()  # all have read before one writes
+        if resumes := has_results(workdir):
+            _check_same(workdir, config, hashes, images, unused)
+        hosts.barrier()  # all have read before one writes
         if hosts.is_leader() and resumes:
             _remove_half_model(workdir / MODEL_FOLDER)
         elif hosts.is_leader():  # A run that stopped before its first checkpoint has nothing to lose.
             mark_as_output(workdir)
             write_json(workdir / CONFIG_FILE, record)
             write_json(workdir / _IMAGES_FILE, images)
-        hosts.meet()
+        hosts.barrier()
         buckets.forget_listings(workdir)
         if not hosts.everywhere((workdir / CONFIG_FILE).exists()):
             raise UserError(f"Not every host sees {workdir}. Choose a --workdir that they share.")
@@ -66,39 +68,32 @@ def _lock(workdir: epath.Path, held: contextlib.ExitStack) -> bool:
 
 
 def _remove_half_model(folder: epath.Path) -> None:
-    """What a kill during an upload left. The last checkpoint gives the model again."""
+    """Deletes what a kill during an upload left. The last checkpoint gives the model again."""
     if buckets.in_bucket(folder) and not (folder / CONFIG_FILE).exists():
         folder.rmtree(missing_ok=True)
 
 
-def _has_results(workdir: epath.Path) -> bool:
+def has_results(workdir: epath.Path) -> bool:
     stored = read_versioned(workdir / CONFIG_FILE) if (workdir / CONFIG_FILE).exists() else None
     if stored and "config" not in stored:
         raise UserError(f"{workdir} holds a model and not a run. Choose another --workdir.")
-    results = [*workdir.glob("checkpoints/*"), *workdir.glob(MODEL_FOLDER), *workdir.glob("metrics.json")]
+    results = [*workdir.glob("checkpoints/*"), *workdir.glob(MODEL_FOLDER), *workdir.glob(METRICS_FILE)]
     if results and not stored:
         raise UserError(f"{results[0]} is not from a run of ours. Choose another --workdir.")
     return bool(results)
 
 
-def _check_same(workdir: epath.Path, record: dict[str, Any], images: dict[str, list[str]]) -> None:
+def _check_same(workdir: epath.Path, config: Config, hashes: dict, images: dict, unused: Unused) -> None:
     stored = read_versioned(workdir / CONFIG_FILE)
-    # A setting that the run's release did not have yet was at its default.
-    before = dict(flatten(default_config())) | dict(flatten(stored["config"]))
-    changes = [
-        f"{key} was {before[key]} and is now {value}"
-        for key, value in flatten(record["config"])
-        if key not in FREE_TO_CHANGE and before[key] != value
-    ]
-    differing = [name for name, digest in stored["sha256"].items() if record["sha256"][name] != digest]
+    changed = config.changes_from(dict(flatten(stored["config"])))
+    idle = unused(keys) if (keys := [key for key in changed if key not in config.free()]) else ()
+    changes = [f"{key} was {changed[key][0]} and is now {changed[key][1]}" for key in keys if key not in idle]
+    differing = [name for name, digest in stored["sha256"].items() if hashes[name] != digest]
     changes += [f"its {name} differs" for name in differing]
     if "training set" in differing and (workdir / _IMAGES_FILE).exists():
         earlier = read_json(workdir / _IMAGES_FILE)
-        kinds = {
-            "new": images.keys() - earlier.keys(),
-            "gone": earlier.keys() - images.keys(),
-            "changed": {name for name in images.keys() & earlier.keys() if images[name] != earlier[name]},
-        }
+        edited = {name for name in images.keys() & earlier.keys() if images[name] != earlier[name]}
+        kinds = {"new": images.keys() - earlier, "gone": earlier.keys() - images, "changed": edited}
         changes += [f"{kind}: {some_of(names, 3)}" for kind, names in kinds.items() if names]
     if changes:
         raise UserError(f"{workdir} holds another run: {'; '.join(changes)}. Choose another --workdir.")

@@ -1,16 +1,15 @@
 """PDiscoFormer's and PDiscoNet's checkpoints: a ViT or a ResNet at the top level, with the head beside it."""
 
-import dataclasses
 import logging
 
 import numpy as np
 
-from pdisco_jax.backbones import ResNetSpec, Spec
+from pdisco_jax.backbones.base import Spec
 from pdisco_jax.data.transforms import UNNORMALISED, Normalisation
-from pdisco_jax.errors import UserError
 from pdisco_jax.methods.pdiscoformer.head import PartHead
-from pdisco_jax.weights import dinov2, key_table, resnet
-from pdisco_jax.weights.backbone import rows_of
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.weights import key_table
+from pdisco_jax.weights.backbone import recognise, rows_of
 from pdisco_jax.weights.key_table import Row, matrix, side_of
 from pdisco_jax.weights.model import Model
 from pdisco_jax.weights.tensors import Tensors
@@ -28,20 +27,11 @@ def has_head(tensors: Tensors) -> bool:
 
 
 def from_torch(tensors: Tensors) -> Model:
-    spec: Spec
     is_original = any(key.startswith(_UNUSED_NORM) for key in tensors)
-    if resnet.is_resnet(tensors):
-        tensors = {
-            key: x for key, x in resnet.without_ignored(tensors).items() if not key.startswith(_UNUSED_NORM)
-        }
-        output = "joined_at_corners" if is_original else "joined"
-        spec = dataclasses.replace(resnet.infer_spec(tensors), output=output, image_size=_RESNET_SIZE)
-        log.info(
-            "A ResNet checkpoint holds no image size. It is %d unless `convert --image-size` sets it.",
-            _RESNET_SIZE,
-        )
-    else:
-        spec = dinov2.infer_spec(tensors)
+    spec, tensors = recognise({key: x for key, x in tensors.items() if not key.startswith(_UNUSED_NORM)})
+    if "joined" in spec.outputs:  # the authors join the last two stages of a convolutional backbone
+        spec = spec.replace(output="joined_at_corners" if is_original else "joined", image_size=_RESNET_SIZE)
+        log.info("This checkpoint has no image size: it is %d, or `convert --image-size`.", _RESNET_SIZE)
     if "modulation" in tensors:
         modulation = "scale"
     else:
@@ -53,20 +43,17 @@ def from_torch(tensors: Tensors) -> Model:
         gumbel=modulation != "scale",  # PDiscoNet has a plain softmax
     )
     params = key_table.from_torch(_key_table(spec, head), tensors)
-    return Model(
-        "pdisconet" if modulation == "scale" else "pdiscoformer",
-        spec,
-        head,
-        params,
-        normalisation=UNNORMALISED if is_original else Normalisation(),
-    )
+    method = "pdisconet" if modulation == "scale" else "pdiscoformer"
+    return Model(method, spec, head, params, normalisation=UNNORMALISED if is_original else Normalisation())
 
 
 def to_torch(model: Model) -> Tensors:
     spec = model.backbone
     assert isinstance(model.head, PartHead)
-    if spec.output not in (("joined", "joined_at_corners") if isinstance(spec, ResNetSpec) else ("final",)):
+    if spec.output not in (("joined", "joined_at_corners") if "joined" in spec.outputs else ("final",)):
         raise UserError("The authors' code has no model that reads this output of the backbone.")
+    if not model.head.num_classes:
+        raise UserError("The authors' model needs a classifier, and this one was trained with no labels.")
     tensors = key_table.to_torch(_key_table(spec, model.head), model.params)
     if spec.output == "joined_at_corners":
         starts = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}

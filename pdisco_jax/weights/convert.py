@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from pdisco_jax.config import check_image_size
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import as_path, atomically, refuse_existing
+from pdisco_jax.config.settings import check_setting
 from pdisco_jax.methods.pdiscoformer.head import PartHead
 from pdisco_jax.methods.prototypes.head import PrototypeHead
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import as_path, atomically, refuse_existing
 from pdisco_jax.weights import authors, prototype_authors
 from pdisco_jax.weights.backbone import Backbone
 from pdisco_jax.weights.loading import load_weights
@@ -23,15 +23,18 @@ log = logging.getLogger(__name__)
 def convert(
     source: str,
     destination: epath.PathLike,
-    to_torch: bool = False,
+    to: str = "jax",
     class_names: Sequence[str] | None = None,
     image_size: int | None = None,
+    method: str | None = None,
 ) -> None:
     """A backbone alone is written in timm's layout either way, which `model.backbone` reads."""
     destination = as_path(destination)
     refuse_existing(destination)
-    weights = load_weights(source)
-    if class_names and (to_torch or isinstance(weights, Backbone)):
+    weights = load_weights(source, method)
+    if to == "backbone" and isinstance(weights, Model):
+        weights = weights.without_head()
+    if class_names and (to != "jax" or isinstance(weights, Backbone)):
         raise UserError("Only a model folder can hold class names. Leave out --data.")
 
     if image_size:
@@ -39,7 +42,7 @@ def convert(
 
     if isinstance(weights, Backbone):
         _write_state_dict(weights.to_torch(), destination)
-    elif to_torch:
+    elif to == "torch":
         _write_for_the_authors(weights, destination)
     elif _names_a_file(destination):
         raise UserError(f"A model is a folder, unlike {destination}. For PyTorch's layout, add --to torch.")
@@ -50,25 +53,21 @@ def convert(
 
 
 def _resized(weights: Model | Backbone, image_size: int) -> Model | Backbone:
-    check_image_size(image_size)
+    check_setting("data.image_size", image_size)
     if isinstance(weights, Backbone):
         return weights.resized(image_size)
-    spec, params = Backbone(weights.backbone, weights.params).resized(image_size)
+    spec, params = weights.backbone.resized(weights.params, image_size)
     return dataclasses.replace(weights, backbone=spec, params=params)
 
 
 def _write_for_the_authors(model: Model, destination: epath.Path) -> None:
-    if isinstance(model.head, PartHead):
+    if type(model.head) is PartHead:  # a subclass may hold more than the authors' layout can
         _write_state_dict(authors.to_torch(model), destination)
         log.info("In the authors' code, build the model with %s.", authors.flags(model))
-    elif not isinstance(model.head, PrototypeHead):
-        raise UserError(
-            f"Only PDiscoFormer, PDiscoNet and part prototypes convert to PyTorch, not {model.method}."
-        )
+    elif type(model.head) is not PrototypeHead:
+        raise UserError("Only PDiscoFormer's, PDiscoNet's and part prototypes' heads have a PyTorch form.")
     elif destination.suffix.lower() not in TORCH_SUFFIXES:
-        raise UserError(
-            "The authors keep part prototypes, with their settings, in a ckpt.pth. Name a .pth file."
-        )
+        raise UserError("The authors keep part prototypes in a ckpt.pth. Name a .pth file.")
     else:
         write_tensors(destination, *prototype_authors.to_torch(model))
 

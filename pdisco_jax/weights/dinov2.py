@@ -4,17 +4,14 @@ import dataclasses
 import math
 import re
 
-import jax
 import numpy as np
 
-from pdisco_jax import resampling
-from pdisco_jax.backbones.attention import HEAD_SIZE
 from pdisco_jax.backbones.vit import ViTSpec
-from pdisco_jax.config import PATCH_SIZE
-from pdisco_jax.errors import UserError
-from pdisco_jax.methods.network import Params, within
+from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.weights.key_table import Row, matrix, side_of, vector
 from pdisco_jax.weights.tensors import Tensors
+
+SPEC = ViTSpec
 
 _TO_TIMM = {
     # transformers
@@ -32,6 +29,10 @@ _TO_TIMM = {
     r"\.mlp\.(weights_out|w3)\.": ".mlp.fc2.",
 }
 _IGNORED = ("mask_token",)  # used only in DINOv2's own pre-training
+
+
+def matches(tensors: Tensors) -> bool:
+    return any(key.endswith("cls_token") for key in tensors)
 
 
 def to_timm_layout(tensors: Tensors) -> Tensors:
@@ -64,10 +65,8 @@ def to_original_layout(tensors: Tensors) -> Tensors:
 
 def infer_spec(tensors: Tensors) -> ViTSpec:
     width, mlp_width = (side_of(tensors, "blocks.0.mlp.fc2.weight", axis) for axis in (0, 1))
-    if width % HEAD_SIZE:
-        raise UserError(
-            f"The checkpoint is {width} wide, which is no multiple of DINOv2's head size, {HEAD_SIZE}."
-        )
+    if width % ViTSpec.head_size:
+        raise UserError(f"The checkpoint is {width} wide, and DINOv2's heads are {ViTSpec.head_size}.")
     return ViTSpec(
         width=width,
         depth=len({key.split(".")[1] for key in tensors if key.startswith("blocks.")}),
@@ -79,7 +78,8 @@ def infer_spec(tensors: Tensors) -> ViTSpec:
 
 
 def key_table(spec: ViTSpec) -> list[Row]:
-    width, patch = spec.width, PATCH_SIZE
+    width, patch = spec.width, spec.patch_size
+    patch_shapes = (width, 3, patch, patch), (3 * patch**2, width)
 
     def tokens(name: str, key: str, rows: int) -> Row:
         return Row(name, key, (1, rows, width), (rows, width))
@@ -97,13 +97,7 @@ def key_table(spec: ViTSpec) -> list[Row]:
         tokens("class_token", "cls_token", 1),
         tokens("positions", "pos_embed", spec.grid**2 + (0 if spec.registers else 1)),
         *([tokens("registers", "reg_token", spec.registers)] if spec.registers else []),
-        Row(
-            "patches/kernel",
-            "patch_embed.proj.weight",
-            (width, 3, patch, patch),
-            (3 * patch**2, width),
-            (2, 3, 1, 0),
-        ),
+        Row("patches/kernel", "patch_embed.proj.weight", *patch_shapes, axes=(2, 3, 1, 0)),
         vector("patches/bias", "patch_embed.proj.bias", width),
         *norm("norm", "norm"),
     ]
@@ -120,46 +114,3 @@ def key_table(spec: ViTSpec) -> list[Row]:
             vector(f"{name}/mlp_gain", f"{key}.ls2.gamma", width),
         ]
     return [dataclasses.replace(row, name=f"backbone/{row.name}") for row in table]
-
-
-def resize(spec: ViTSpec, params: Params, image_size: int) -> tuple[ViTSpec, Params]:
-    """Resamples the position table as each release does: antialiased with registers, plain without."""
-    grid = image_size // PATCH_SIZE
-    if grid == spec.grid:
-        return spec, params
-    return _resampled(spec, params, _resampling(spec, spec.grid, grid))
-
-
-def unresize(spec: ViTSpec, params: Params, grid: int) -> tuple[ViTSpec, Params]:
-    """A finer position table that `resize` takes back to this one."""
-    return _resampled(spec, params, np.linalg.pinv(_resampling(spec, grid, spec.grid)))
-
-
-def _resampling(spec: ViTSpec, size_in: int, size_out: int) -> np.ndarray:
-    if not spec.registers:
-        return resampling.bicubic(size_in, size_out)
-    return np.asarray(jax.image.resize(np.eye(size_in), (size_out, size_in), "cubic", antialias=True))
-
-
-def _resampled(spec: ViTSpec, params: Params, weights: np.ndarray) -> tuple[ViTSpec, Params]:
-    class_position, table = np.split(params["backbone/positions"], [-(spec.grid**2)])
-    table = np.einsum(
-        "ah,bw,hwd->abd", weights, weights, table.reshape(spec.grid, spec.grid, -1), optimize=True
-    )
-    positions = np.concatenate([class_position, table.reshape(-1, spec.width)])
-    return dataclasses.replace(spec, grid=len(weights)), params | {"backbone/positions": positions}
-
-
-def expand(spec: ViTSpec, params: Params, count: int) -> tuple[ViTSpec, Params]:
-    """After each of `count` runs of blocks, inserts a copy of its last that starts as the identity."""
-    if count > spec.depth:
-        raise UserError(f"model.inserted_blocks is {count}, and the backbone has only {spec.depth} blocks.")
-    expanded = dataclasses.replace(spec, depth=spec.depth + count, inserted=count)
-    moved = {name: x for name, x in params.items() if not name.startswith("backbone/block_")}
-    for index in range(expanded.depth):
-        source = f"backbone/block_{index - sum(place <= index for place in expanded.insertions)}"
-        for name, x in within(source, params).items():
-            inner = name.removeprefix(source)
-            is_zeroed = index in expanded.insertions and inner.startswith(("/projection/", "/mlp_out/"))
-            moved[f"backbone/block_{index}{inner}"] = np.zeros_like(x) if is_zeroed else x
-    return expanded, moved

@@ -11,8 +11,8 @@ from etils import epath
 from PIL import Image
 
 from pdisco_jax.data.images import ImageFile
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import read_json, write_json
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import read_json, write_json
 
 EXEMPLARS_FILE = "training_thumbnails.json"
 THUMBNAIL = 168  # pixels

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from pdisco_jax.errors import UserError, some_of
-from pdisco_jax.methods.network import Params
+from pdisco_jax.backbones.base import Params
+from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.weights.tensors import Tensors
 
 

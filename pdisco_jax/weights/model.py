@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from pdisco_jax.backbones import SPECS, Spec
+from pdisco_jax.backbones.base import Params, Spec
 from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.config.registry import import_method, stored_method
 from pdisco_jax.data.transforms import Normalisation
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import atomically, read_json, write_json
-from pdisco_jax.methods import method_type
 from pdisco_jax.methods.head import Head
-from pdisco_jax.methods.network import Network, Params
+from pdisco_jax.methods.network import Network, within
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import atomically, read_json, write_json
+from pdisco_jax.weights.backbone import Backbone, family_of
 from pdisco_jax.weights.exemplars import Exemplars, read_exemplars, write_exemplars
 from pdisco_jax.weights.tensors import WEIGHTS_FILE, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
-MODEL_FOLDER = "model"  # inside a run
+MODEL_FOLDER, METRICS_FILE = "model", "metrics.json"  # inside a run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +35,22 @@ class Model:
     normalisation: Normalisation = dataclasses.field(default_factory=Normalisation)
     framing: str = "centre"
     exemplars: Exemplars = dataclasses.field(default_factory=dict, repr=False)
-    trained_on: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)  # the images' `mark`s
+    trained_on: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)  # images' short hashes
 
     def network(self, compute: Compute) -> Network:
         return Network(self.backbone.module(compute), self.head, self.normalisation, self.framing)
 
+    @property
+    def classifies(self) -> bool:
+        return self.network(Compute()).classifies
+
+    def without_head(self) -> Backbone:
+        return Backbone(self.backbone, within("backbone", self.params))
+
     def names_for(self, class_names: Sequence[str]) -> tuple[str, ...]:
         """A data set's class names as this model's, which their count must allow."""
+        if not class_names:
+            return tuple(map(str, range(self.head.num_classes)))
         if len(class_names) != self.head.num_classes:
             raise UserError(
                 f"The model has {self.head.num_classes} classes and the data has {len(class_names)}. "
@@ -50,14 +60,12 @@ class Model:
 
 
 def save_model(model: Model, folder: epath.Path) -> None:
-    head_fields = (
-        field.name for field in dataclasses.fields(model.head) if field.name not in ("parent", "name")
-    )
+    backbone: Any = model.backbone
     description = {
         "format_version": FORMAT_VERSION,
         "method": model.method,
-        "backbone": {"kind": model.backbone.kind, **dataclasses.asdict(model.backbone)},
-        "head": {name: getattr(model.head, name) for name in head_fields},
+        "backbone": {"kind": backbone.kind, **dataclasses.asdict(backbone)},
+        "head": {name: getattr(model.head, name) for name in model.head.field_names()},
         "preprocessing": {
             "image_size": model.backbone.image_size,
             "framing": model.framing,
@@ -72,15 +80,18 @@ def save_model(model: Model, folder: epath.Path) -> None:
         write_json(draft / CONFIG_FILE, description)
 
 
-def read_model(folder: epath.Path, params: Params | None = None) -> Model:
+def read_model(folder: epath.Path, method: str | None = None, params: Params | None = None) -> Model:
+    """`method` stands in for a stored one that is not bundled, since only the user may choose an import."""
     description = read_versioned(folder / CONFIG_FILE)
     try:
         backbone = _hashable(description["backbone"])
         preprocessing, names = description["preprocessing"], description["class_names"]
+        name = description["method"]
+        owner = import_method(method) if method and ":" in name else stored_method(name)
         model = Model(
-            description["method"],
-            SPECS[backbone.pop("kind")](**backbone),
-            method_type(description["method"]).head_type(**_hashable(description["head"])),
+            name,
+            family_of(backbone.pop("kind")).SPEC(**backbone),
+            owner.head_type(**_hashable(description["head"])),
             params or read_tensors(folder / WEIGHTS_FILE),
             names and tuple(names),
             Normalisation(tuple(preprocessing["mean"]), tuple(preprocessing["std"])),
@@ -90,7 +101,7 @@ def read_model(folder: epath.Path, params: Params | None = None) -> Model:
         )
     except (KeyError, TypeError) as error:
         raise UserError(
-            f"{folder / CONFIG_FILE} does not describe a model that this release knows ({error})."
+            f"{folder / CONFIG_FILE} describes no model that this release knows ({error})."
         ) from error
     if {name: x.shape for name, x in model.params.items()} != model.network(Compute()).shapes():
         raise UserError(f"The weights in {folder} do not fit its {CONFIG_FILE}. Restore both from one model.")

@@ -1,11 +1,12 @@
 """The `ckpt.pth` of the part prototypes' release."""
 
-import dataclasses
 from typing import Any
 
+import numpy as np
+
 from pdisco_jax.backbones.vit import SIZES, ViTSpec
-from pdisco_jax.errors import UserError
 from pdisco_jax.methods.prototypes.head import PrototypeHead
+from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.weights import dinov2, key_table
 from pdisco_jax.weights.key_table import Row, side_of
 from pdisco_jax.weights.model import Model
@@ -25,15 +26,13 @@ def from_torch(tensors: Tensors) -> Model:
     settings = {key.removeprefix(HPARAMS): x.item() for key, x in tensors.items() if key.startswith(HPARAMS)}
     weights = {key.removeprefix(_BACKBONE): x for key, x in tensors.items() if not key.startswith(HPARAMS)}
     spec = dinov2.infer_spec(weights := dinov2.to_timm_layout(weights))
-    spec = dataclasses.replace(
-        spec, inserted=int(settings.get("num_splits", max(spec.depth - _PRETRAINED.depth, 0)))
-    )
+    spec = spec.replace(inserted=int(settings.get("num_splits", max(spec.depth - _PRETRAINED.depth, 0))))
     head = PrototypeHead(
         num_parts=side_of(weights, "prototypes", 1),
         num_classes=side_of(weights, "prototypes", 0) - 1,
         temperature=settings.get("temperature", PrototypeHead.temperature),
     )
-    spec, params = dinov2.resize(spec, key_table.from_torch(_key_table(spec, head), weights), _IMAGE_SIZE)
+    spec, params = spec.resized(key_table.from_torch(_key_table(spec, head), weights), _IMAGE_SIZE)
     return Model("prototypes", spec, head, params, framing="box")
 
 
@@ -49,7 +48,8 @@ def to_torch(model: Model) -> tuple[Tensors, dict[str, Any]]:
         raise UserError(f"The authors' code takes only DINOv2 with registers, at {_IMAGE_SIZE} pixels.")
     if spec.width > _PRETRAINED.width:
         raise UserError("The authors' code takes only ViT-S and ViT-B.")
-    spec, params = dinov2.unresize(spec, model.params, _PRETRAINED.grid)
+    # Their position table is finer, so it gets values that resample exactly to ours.
+    spec, params = spec.resampled(model.params, np.linalg.pinv(spec.resampling(_PRETRAINED.grid, spec.grid)))
     tensors = key_table.to_torch(_key_table(spec, head), params)
     own = {row.key: tensors.pop(row.key) for row in _head_rows(spec, head)}
     settings = {
@@ -71,10 +71,8 @@ def _key_table(spec: ViTSpec, head: PrototypeHead) -> list[Row]:
 
 
 def _head_rows(spec: ViTSpec, head: PrototypeHead) -> list[Row]:
-    prototypes, weights = (
-        (head.num_classes + 1, head.num_parts, spec.width),
-        (head.num_classes, head.num_parts),
-    )
+    weights = head.num_classes, head.num_parts
+    prototypes = head.num_classes + 1, head.num_parts, spec.width
     return [
         Row("head/prototypes", "prototypes", prototypes, prototypes),
         Row("head/classifier", "classifier.weights", weights, weights),

@@ -9,8 +9,8 @@ import safetensors
 import safetensors.numpy
 from etils import epath
 
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import as_path, atomically
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import as_path, atomically
 from pdisco_jax.weights import torch_files
 
 WEIGHTS_FILE = "model.safetensors"
@@ -27,7 +27,7 @@ def locate(source: str) -> epath.Path:
     path = as_path(source)
     if path.is_dir():
         path /= WEIGHTS_FILE
-    elif not path.parent.exists() and _could_be_hub_id(source):
+    elif not path.exists() and _could_be_hub_id(source):
         return _download(source)
     if not path.exists():
         raise UserError(f"There is no file {path}. Give a checkpoint, its folder or a Hugging Face id.")
@@ -44,13 +44,14 @@ def _download(repository: str) -> epath.Path:
     # A copy in the hub's cache is used as it is: it needs no network, and never changes under a run.
     cached = huggingface_hub.try_to_load_from_cache(repository, WEIGHTS_FILE)
     try:
-        return epath.Path(
+        path = (
             cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, WEIGHTS_FILE)
         )
+        return epath.Path(path)
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.
         raise UserError(
-            f"{repository} is not a path, and its {WEIGHTS_FILE} could not be fetched from Hugging Face "
-            f"({type(error).__name__}). Check the name and the network."
+            f"{repository} is no file or folder here, and its {WEIGHTS_FILE} could not be fetched from "
+            f"Hugging Face ({type(error).__name__}). Check the name and the network."
         ) from error
 
 
@@ -65,9 +66,7 @@ def read_tensors(path: epath.Path) -> Tensors:
             for name, x in stored
         }
     except safetensors.SafetensorError as error:
-        raise UserError(
-            f"{path} is cut short or is not a safetensors file ({error}). Fetch it again."
-        ) from error
+        raise UserError(f"{path} is cut short or is not safetensors ({error}). Fetch it again.") from error
     except KeyError as error:
         raise UserError(f"{path} holds {error} tensors. Save it in floating point.") from error
 
@@ -76,7 +75,6 @@ def write_tensors(path: epath.Path, tensors: Tensors, hparams: dict[str, Any] | 
     # Both formats write an array's memory as it lies, whatever its strides.
     tensors = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
     for_torch = path.suffix.lower() in TORCH_SUFFIXES
+    content = torch_files.encode(tensors, hparams) if for_torch else safetensors.numpy.save(tensors)
     with atomically(path) as draft:
-        draft.write_bytes(
-            torch_files.encode(tensors, hparams) if for_torch else safetensors.numpy.save(tensors)
-        )
+        draft.write_bytes(content)

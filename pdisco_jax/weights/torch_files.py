@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 
 HPARAMS = "hparams."  # before each number among a checkpoint's settings
 

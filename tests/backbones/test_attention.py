@@ -6,7 +6,7 @@ import pytest
 from pdisco_jax.backbones import attention
 from pdisco_jax.backbones.attention import KERNELS, pallas_attention, xla_attention
 from pdisco_jax.backbones.compute import choose_compute, find_fault
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 from tests.helpers import interpreted_tpu_kernel, tiny_model
 
 

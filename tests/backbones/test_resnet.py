@@ -4,12 +4,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import pdisco_jax
-from pdisco_jax import devices
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.methods.network import Network, with_batch_statistics
+from pdisco_jax.methods.network import Network
 from pdisco_jax.methods.prototypes.foreground import papr_saliency
-from pdisco_jax.weights.loading import load_backbone
-from tests.helpers import DATA, TINY_RESNET, assert_close, waves
+from pdisco_jax.runtime import devices
+from tests.helpers import DATA, TINY_RESNET, assert_close, load_backbone, waves
 
 ORACLE = np.load(DATA / "resnet.npz")
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 112, 112, 3), dtype=np.uint8)
@@ -29,7 +28,7 @@ def test_batch_statistics_span_the_devices():
     spec, params = load_backbone(str(TINY_RESNET)).resized(112)
     module, specs = spec.module(Compute(remat=True)), (devices.BY_IMAGE, devices.REPLICATED)
     train = devices.per_device(
-        lambda x: with_batch_statistics(module, "backbone", params, x), devices.make_mesh(4), specs[0], specs
+        lambda x: Network(module, None).train_backbone(params, x), devices.make_mesh(4), specs[0], specs
     )
     grids, statistics = jax.jit(train)(PIXELS / np.float32(255))
     assert_close(grids.tokens[:, ::3, ::3], ORACLE["training/tokens"], 2e-4)

@@ -7,16 +7,14 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import softmax
 
 from pdisco_jax.backbones.vit import SIZES, ViT
-from pdisco_jax.methods.network import Network, variables
-from pdisco_jax.weights import dinov2
-from pdisco_jax.weights.loading import load_backbone
-from tests.helpers import DATA, VIT_SMALL, assert_close, tiny_model, waves
+from pdisco_jax.methods.network import Network, backbone_variables
+from tests.helpers import DATA, VIT_SMALL, assert_close, load_backbone, tiny_model, waves
 
 pytestmark = pytest.mark.optimised
 
 
 def tokens_of(source, side):
-    spec, params = dinov2.resize(*load_backbone(source), side)
+    spec, params = load_backbone(source).resized(side)
     return jax.jit(Network(ViT(spec), None).tokens)(params, waves(side)).reshape(-1, spec.width)
 
 
@@ -51,7 +49,7 @@ def test_the_giants_swiglu_matches_transformers(tmp_path, layout):
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_freshly_expanded_backbone_equals_the_original(count):
     model = tiny_model()
-    spec, params = dinov2.expand(model.backbone, model.params, count)
+    spec, params = model.backbone.expanded(model.params, count)
     network, expected = (
         Network(ViT(spec), None),
         Network(ViT(model.backbone), None).tokens(model.params, waves(98)),
@@ -68,7 +66,7 @@ def test_each_inserted_block_copies_the_one_before_it(count, places):
     params = {
         f"backbone/block_{n}/{x}/kernel": np.array(n + 1) for n in range(12) for x in ("qkv", "mlp_out")
     }
-    spec, params = dinov2.expand(SIZES["small"], params, count)
+    spec, params = SIZES["small"].expanded(params, count)
     qkv, mlp_out = (
         [params[f"backbone/block_{n}/{x}/kernel"] for n in range(spec.depth)] for x in ("qkv", "mlp_out")
     )
@@ -80,7 +78,7 @@ def test_each_inserted_block_copies_the_one_before_it(count, places):
 def test_rollout_and_keys_follow_from_each_blocks_projections():
     model, product = tiny_model(), np.eye(54)
     _, state = ViT(model.backbone).apply(
-        variables("backbone", model.params), waves(98), mutable="intermediates"
+        backbone_variables(model.backbone, model.params), waves(98), mutable="intermediates"
     )
     for index in range(2):
         query, key = (

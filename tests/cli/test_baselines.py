@@ -10,26 +10,22 @@ from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.methods.baselines import dino_kmeans
 from pdisco_jax.weights.loading import load_model
-from tests.helpers import TINY, TINY_RESNET, as_flags
+from tests.helpers import RESNET, TINY, VIT, as_flags
 from tests.layouts import write_cub
 
-SMALL = {
-    "model.num_parts": 2,
-    "train.batch_size": 10,
-    "train.group_size": 10,
-    "train.epochs": 1,
-    "train.num_devices": 1,
-}
-VIT = {"model.backbone": TINY, "data.image_size": 56}
-RESNET = {"model.backbone": TINY_RESNET, "data.image_size": 112}
-STAGED = VIT | {"model.inserted_blocks": 1, "data.passes": 1, "train.first_epochs": 0}
+SMALL = {"model.num_parts": 2, "train.num_devices": 1}
+ON_VIT = {"model.backbone": VIT, "data.image_size": 56}
+ON_RESNET = {"model.backbone": RESNET, "data.image_size": 112}
+STEP = {"train.batch_size": 10, "train.epochs": 1}
+GROUPED = STEP | {"train.group_size": 10}
+STAGED = ON_VIT | STEP | {"model.inserted_blocks": 1, "data.passes": 1, "train.first_epochs": 0}
 PROJECTED = STAGED | {"train.project_after": 1, "train.epochs_after_projection": 1}
 BASELINES = {
-    "pdisconet:cached": VIT,
-    "pdisconet_resnet": RESNET,
-    "pdiscoformer_resnet:cached": RESNET,
-    "dino_kmeans": VIT,
-    "huang": RESNET,
+    "pdisconet:cached": ON_VIT | GROUPED,
+    "pdisconet_resnet": ON_RESNET | GROUPED,
+    "pdiscoformer_resnet:cached": ON_RESNET | GROUPED,
+    "dino_kmeans": ON_VIT,
+    "huang": ON_RESNET | STEP,
     "protopnet": PROJECTED | {"train.first_epochs": 1},
     "tesnet:cached": PROJECTED,
     "evalprotopnet:cached": STAGED,
@@ -69,7 +65,7 @@ def test_it_trains_scores_reports_and_predicts(name, cub, tmp_path, pdisco, monk
         tokens = network.tokens(
             model.params, network.normalisation(np.stack(list(map(network.view.plain, examples))))
         )
-        patches = np.reshape(network.read_out(model.params, tokens, method="patches"), (5, -1, 1, 128))
+        patches = np.reshape(network.apply_head(model.params, tokens, method="patches"), (5, -1, 1, 128))
         assert (
             np.abs(patches - model.params["head/prototypes"][:, None]).max(axis=-1).min(axis=1).max() < 1e-4
         )

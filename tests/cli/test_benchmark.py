@@ -8,8 +8,8 @@ import pytest
 
 from pdisco_jax.backbones import vit
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.benchmark import arithmetic, timing
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
+from pdisco_jax.workflows.benchmark import arithmetic, timing
 from tests.helpers import make_config, step_for, task_of
 
 QUICK = ["benchmark", "--image-sizes=56", "--batch-size=2", "--seconds=0", "--repeats=2"]
@@ -17,7 +17,7 @@ QUICK = ["benchmark", "--image-sizes=56", "--batch-size=2", "--seconds=0", "--re
 
 @pytest.fixture(autouse=True)
 def _tiny_model(monkeypatch):
-    monkeypatch.setattr(timing, "_PRODUCT_SIDES", {"cpu": 64})
+    monkeypatch.setattr(timing, "_MATMUL_SIDES", {"cpu": 64})
     monkeypatch.setitem(vit.SIZES, "small", vit.ViTSpec(width=64, depth=1, mlp_width=64))
 
 
@@ -57,7 +57,8 @@ def test_the_step_does_little_beyond_the_arithmetic_that_it_needs():
     """XLA's own count for ViT-B at 518 pixels, with no loop to hide work in."""
     spec = vit.SIZES["base"]
     config = make_config({"train.batch_size": 2, "train.group_size": 2, "train.num_devices": 1})
-    method = PDiscoFormer(config, vit.ViT(spec, Compute("bfloat16")), task_of(200))
+    method = PDiscoFormer(config, spec, task_of(200))
+    method.network = method.network.with_compute(Compute("bfloat16"))
     shapes = method.network.shapes()
     step, state, frozen, plan = step_for(
         method, {name: np.zeros(x, np.float32) for name, x in shapes.items()}

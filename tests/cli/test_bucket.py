@@ -82,7 +82,7 @@ def test_a_run_cut_off_with_half_a_model_ends_as_on_a_disk(bucket, start, tmp_pa
 
 def test_a_live_lease_keeps_a_run_out_and_a_lost_one_stops_its_holder(bucket, start, tmp_path):
     hold = (
-        "from etils import epath; from pdisco_jax import buckets; buckets._BETWEEN_RENEWALS = 0.2\n"
+        "from etils import epath; from pdisco_jax.runtime import buckets; buckets._BETWEEN_RENEWALS = 0.2\n"
         f"with buckets.lease(epath.Path('{RUN}')): print(flush=True); input()"
     )
     holder = start(program=("-c", hold))

@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from pdisco_jax.weights import model as model_folder
-from pdisco_jax.weights.loading import load_backbone, load_model
-from tests.helpers import TINY, tiny_backbone_tensors, tiny_model
+from pdisco_jax.weights.loading import load_model
+from tests.helpers import TINY, load_backbone, tiny_backbone_tensors, tiny_model
 from tests.layouts import write_cub
 
 TENSORS = load_file(TINY)

@@ -7,10 +7,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from pdisco_jax import cli
+from pdisco_jax.inference import encoder, feature_cache
 from pdisco_jax.report.monitor import Monitor
-from pdisco_jax.training import encoder, feature_cache
 from pdisco_jax.weights.loading import load_model
-from tests.helpers import VIT_SMALL, as_flags, assert_trees_close, tiny_backbone_tensors, tiny_settings
+from tests.helpers import VIT_SMALL, as_flags, tiny_backbone_tensors, tiny_method, tiny_settings
 from tests.layouts import jpeg, write_cub
 
 
@@ -48,22 +48,16 @@ def test_features_are_reused_until_the_data_the_weights_or_the_size_change(train
 
 
 def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, monkeypatch):
-    def anew(name, memory, free, disk_speed):
+    def anew(name, memory, free):
         monkeypatch.setenv("PDISCO_CACHE", str(tmp_path / "caches" / name))
         monkeypatch.setattr(feature_cache, "_free_bytes", lambda _: free)
-        monkeypatch.setattr(feature_cache, "_bytes_per_second", lambda _: disk_speed)
         weights, _ = train(name, {"data.cache_gb": memory})
         return weights, len(list((tmp_path / "caches" / name).glob("features/*")))
 
-    expected, files = anew("memory", memory=1, free=1e12, disk_speed=1)
+    expected, files = anew("memory", memory=1, free=1e12)
     assert files == 3
-    for name, memory, free, expected_files in (("spilled", 0, 1e12, 3), ("no disk", 1, 0, 0)):
-        weights, files = anew(name, memory, free, disk_speed=1e15)
-        np.testing.assert_equal((weights, files), (expected, expected_files))
-    for name, free, disk_speed in (("full disk", 0, 1e15), ("slow disk", 1e12, 1)):
-        weights, files = anew(name, 0, free, disk_speed)  # recomputed, without the rounding to 16 bits
-        assert files == 0
-        assert_trees_close(weights, expected, 5e-3)
+    for name, memory, free, files in (("spilled", 0, 1e12, 3), ("no disk", 1, 0, 0), ("nowhere", 0, 0, 0)):
+        np.testing.assert_equal(anew(name, memory, free), (expected, files))
 
 
 def test_a_truncated_cache_file_is_computed_again(train, tmp_path):
@@ -78,7 +72,10 @@ def test_it_resumes_to_the_same_bits(train, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Monitor, "step_done", lambda _, step, __: step == 3 and signal_interrupt())
         assert train("cut", {"train.review_every": 1}) is None
+    steps = []
+    monkeypatch.setattr(Monitor, "step_done", lambda _, step, __: steps.append(step))
     np.testing.assert_equal(train("cut")[0], expected)
+    assert steps == [3, 4]  # a run that began again would end with the same bits too
 
 
 def signal_interrupt():
@@ -111,3 +108,16 @@ def test_real_flowers_train_and_score(real_data, tmp_path, pdisco):
     scores = json.loads((tmp_path / "metrics.json").read_text())
     assert scores["images"] == 322
     assert scores["top1"] > 90
+
+
+def test_extra_features_are_known_by_their_program():
+    def extras(config, settings=None):
+        return encoder.trace_extras(*tiny_method(config, settings))
+
+    warped, again, larger = (
+        extras("cub:cached"),
+        extras("cub:cached"),
+        extras("cub:cached", {"data.image_size": 70}),
+    )
+    assert (warped == again != larger, warped.is_random) == (True, True)
+    assert (extras("cub:fast"), extras("prototypes_cub:rollout").is_random) == (("", False), False)

@@ -69,6 +69,7 @@ def test_a_signal_saves_and_the_run_resumes_on_any_devices(
     at_step(5, lambda: signal.raise_signal(number))
     assert status_of([*command, "--workdir", tmp_path]) == 128 + number
     assert saved_steps(tmp_path) == [6]
+    at_step(1, lambda: pytest.fail("it started again"))
     pdisco(*command, "--workdir", tmp_path, f"--config.train.num_devices={devices}")
     assert_trees_close(weights_of(tmp_path), expected, tolerance)
 
@@ -102,7 +103,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(command, expected, tmp_pat
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert (status, saved_steps(tmp_path)) == (1, [5])
     assert "is the disk full?" in capsys.readouterr().err
-    at_step(0, None)
+    at_step(1, lambda: pytest.fail("it started again"))
     pdisco(*command, "--workdir", tmp_path)
     assert_trees_close(weights_of(tmp_path), expected, 0)
 

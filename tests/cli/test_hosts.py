@@ -50,7 +50,7 @@ def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, tmp_path, p
     small = {"train.batch_size": 8, "train.group_size": 4, "train.accumulation_steps": 2, "train.epochs": 24}
     small |= {"train.review_every": 8, "optimizer.rates.classifier": 1e-3}
     if config == "prototypes_cub":
-        small |= {"train.accumulation_steps": 1, "train.epochs": 2, "data.passes": 2}
+        small |= {"train.accumulation_steps": 1, "train.epochs": 2, "data.passes": 2, "train.group_size": 1}
     train = [
         "train",
         "--config",
@@ -83,7 +83,7 @@ def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, tmp_path, p
 def test_an_error_on_one_host_stops_the_other(start, tmp_path, capfd):
     cub = write_cub(tmp_path / "cub")
     write(cub / "images/002.Bird_2/22.jpg", jpeg()[:700])  # in process 1's share of the first batch
-    impatient = "from pdisco_jax import cli, hosts; hosts._SECONDS_TO_LEAVE = 1; raise SystemExit(cli.main())"
+    impatient = "import pdisco_jax.runtime.hosts as x; x._SECONDS_TO_LEAVE = 1; import pdisco_jax.__main__"
     hosts = start("evaluate", TINY, "--data", cub, "--batch-size=4", program=("-c", impatient))
     assert all(process.wait(timeout=60) for process in hosts)
     assert capfd.readouterr().err.count("error: Cannot read") == 1

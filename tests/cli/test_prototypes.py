@@ -15,19 +15,19 @@ from pdisco_jax import cli
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.transforms import View
+from pdisco_jax.inference import feature_cache
+from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.report.monitor import Monitor
-from pdisco_jax.scoring import Options, Scorer
-from pdisco_jax.training import feature_cache
-from pdisco_jax.training.evaluation import Evaluator
 from pdisco_jax.weights import dinov2
 from pdisco_jax.weights.backbone import Backbone
-from pdisco_jax.weights.loading import load_backbone, load_model
-from tests.helpers import DATA, TINY, TINY_RESNET, VIT_SMALL, as_flags, assert_close
+from pdisco_jax.weights.loading import load_model
+from pdisco_jax.workflows.evaluate import Scorer
+from tests.helpers import DATA, RESNET, TINY, VIT, VIT_SMALL, as_flags, assert_close, load_backbone
 from tests.layouts import jpeg, write, write_attributes, write_cub
 
 # Two steps an epoch: the first stage ends after step 4, and the second after step 8.
 SETTINGS = {
-    "model.backbone": TINY,
+    "model.backbone": VIT,
     "model.num_parts": 3,
     "data.image_size": 56,
     "data.passes": 1,
@@ -66,7 +66,8 @@ def run(command, tmp_path_factory):
 
 def authors_checkpoint(backbone, prototypes):
     """The release's keys, around any backbone."""
-    tensors = dinov2.to_original_layout(Backbone(*dinov2.expand(*load_backbone(str(backbone)), 1)).to_torch())
+    spec, params = load_backbone(backbone)
+    tensors = dinov2.to_original_layout(Backbone(*spec.expanded(params, 1)).to_torch())
     head = {"prototypes": prototypes, "classifier.weights": np.zeros_like(prototypes[1:, :, 0])}
     return {f"backbone.dino.{key}": np.ascontiguousarray(x) for key, x in tensors.items()} | head
 
@@ -76,7 +77,7 @@ def test_the_authors_prototypes_get_the_authors_scores(real_data, tmp_path):
     oracle = np.load(DATA / "prototypes_cub10.npz")
     save_file(authors_checkpoint(VIT_SMALL, oracle["prototypes"]), tmp_path / "theirs.safetensors")
     scorer = Scorer(
-        str(tmp_path / "theirs.safetensors"), open_dataset(str(real_data / "cub10")), Options(num_devices=1)
+        str(tmp_path / "theirs.safetensors"), open_dataset(str(real_data / "cub10")), num_devices=1
     )
     scores = Evaluator(scorer.forward, scorer.dataset).evaluate(scorer.params, "test", brief=True)
     for name in ("top1", "consistency", "distinctiveness"):
@@ -128,7 +129,7 @@ def test_each_thumbnail_is_its_prototypes_best_match_in_its_own_class(run, cub):
     tokens = network.tokens(
         model.params, network.normalisation(np.stack(list(map(network.view.plain, examples))))
     )
-    activations = network.read_out(model.params, tokens, np.full(2, 3)).activations
+    activations = network.apply_head(model.params, tokens, np.full(2, 3)).activations
     for part in range(3):
         image, row, column = np.unravel_index(activations[..., part].argmax(), activations.shape[:3])
         exemplar = stored.exemplars[3, part]
@@ -170,6 +171,9 @@ def test_a_run_resumes_in_either_stage_to_the_same_bits(run, command, tmp_path, 
         patch.setattr(Monitor, "step_done", lambda _, done, __: done > step and interrupt())
         assert cli.main(words) == 130
     assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == [str(step)]
+    monkeypatch.setattr(
+        Monitor, "step_done", lambda _, done, __: done <= step and pytest.fail("it started again")
+    )
     assert cli.main(words) == 0
     np.testing.assert_equal(load_model(str(tmp_path)).params, load_model(str(run)).params)
 
@@ -189,8 +193,7 @@ def test_only_the_scores_of_activations_are_told_the_true_class(run, cub):
     dataset = open_dataset(str(cub))
     shifted = [dataclasses.replace(example, label=(example.label + 1) % 5) for example in dataset.test]
     right, wrong = (
-        Scorer(str(run), dataclasses.replace(dataset, test=x), Options()).scores()
-        for x in (dataset.test, shifted)
+        Scorer(str(run), dataclasses.replace(dataset, test=x)).scores() for x in (dataset.test, shifted)
     )
     assert all(right[name] == wrong[name] for name in ("nmi", "keypoint_error", "map_entropy"))
     assert any(right[name] != wrong[name] for name in ("consistency", "stability", "distinctiveness"))
@@ -208,7 +211,9 @@ def test_class_folders_with_a_lone_image_and_no_thumbnails(tmp_path, pdisco, con
     for n, name in enumerate(["owl"] * 5 + ["jay"] * 3 + ["wren"]):
         write(tmp_path / f"photos/{name}/{n}.jpg", jpeg(n))
     flags = as_flags(
-        SETTINGS | {"model.guide": TINY_RESNET, "model.thumbnails": False, "data.cached_views": 2}
+        SETTINGS
+        | ({"model.guide": RESNET} if "papr" in config else {})
+        | {"model.thumbnails": False, "data.cached_views": 2}
     )
     pdisco(
         "train",
@@ -232,7 +237,7 @@ def test_class_folders_with_a_lone_image_and_no_thumbnails(tmp_path, pdisco, con
         ({"model.inserted_blocks": 3}, "only 2 blocks"),
         ({"model.foreground": "papr"}, "needs a ResNet as model.guide"),
         ({"train.accumulation_steps": 2}, "whole batch at once"),
-        ({"model.backbone": TINY_RESNET}, "model.inserted_blocks=0"),
+        ({"model.backbone": RESNET}, "model.inserted_blocks=0"),
         ({"model.backbone_mode": "full", "data.cached_views": 2}, "needs model.backbone_mode=frozen"),
     ],
 )

@@ -10,7 +10,7 @@ import filelock
 import pytest
 
 from pdisco_jax import cli
-from tests.helpers import as_flags, tiny_settings
+from tests.helpers import as_flags, squeezed, tiny_settings
 from tests.layouts import write, write_cub
 
 GRID = """
@@ -28,7 +28,7 @@ sys.exit(cli.main())
 """
 PARENT = """
 import sys
-from pdisco_jax.sweep.child import run_child
+from pdisco_jax.workflows.sweep.child import run_child
 run_child([sys.executable, "-c", *sys.argv[1:]], sys.stdout, lambda: None)
 """
 CHILD = """
@@ -68,8 +68,8 @@ def test_a_sweep_survives_a_kill_and_a_failing_run(tmp_path, pdisco, capsys):
     assert "Resuming after step" in (log := run.with_suffix(".log").read_text())
     assert 0 < json.loads(run.with_suffix(".json").read_text())["seconds"] - before < time.monotonic() - start
     scores = json.loads((run / "metrics.json").read_text())
-    assert f"| sound | 3 | {scores['top1']:.2f} | {scores['nmi']:.2f} | 1 of 1 |" in result.stdout
-    assert "| broken | 3 | - | - | 0 of 1 | - |" in result.stdout
+    assert f"| sound | 3 | {scores['top1']:.2f} | {scores['nmi']:.2f} | 1 of 1 |" in squeezed(result.stdout)
+    assert "| broken | 3 | - | - | 0 of 1 | - |" in squeezed(result.stdout)
     for suffix in (".md", ".tex", ".csv"):
         assert f"{scores['top1']:.1f}" in (out / f"grid{suffix}").read_text()
 
@@ -79,7 +79,7 @@ def test_a_sweep_survives_a_kill_and_a_failing_run(tmp_path, pdisco, capsys):
     assert cli.main([*words, "--rows=sound", "--config.loss.entropy=0"]) == 1
     printed = capsys.readouterr()
     assert "loss.entropy was 1.0 and is now 0.0" in printed.err
-    assert "| sound | 3 | - | - | 0 of 1 | - |" in printed.out
+    assert "| sound | 3 | - | - | 0 of 1 | - |" in squeezed(printed.out)
     assert pdisco(*words, "--tables") == result.stdout
 
 

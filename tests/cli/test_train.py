@@ -110,7 +110,7 @@ def test_a_run_allows_other_devices_and_moved_data_but_not_other_images(command,
     [
         ("--config.data.dir=absent", "no data folder absent"),
         ("--config.model.num_part=4", "Unknown config key model.num_part. Did you mean model.num_parts?"),
-        ("--config.data.image_size=100", "multiple of 14, at least 56: try 98"),
+        ("--config.data.image_size=100", "no multiple of 14: try 98"),
         ("--config.train.num_devices=3", "3 devices cannot share a batch of 16"),
         ("--config.train.num_devices=5", "JAX sees 4"),
         ("--config.train.batch_size=6", "multiple of train.group_size"),
@@ -132,6 +132,6 @@ def test_a_mistake_is_one_line_before_any_compiling(command, tmp_path, refusal, 
 
 def test_running_out_of_device_memory_names_the_cure(command, refusal, monkeypatch):
     monkeypatch.setattr(
-        "pdisco_jax.run.train_and_evaluate", lambda *_: float(jax.numpy.ones((2**25,) * 2)[0, 0])
+        "pdisco_jax.workflows.train.train", lambda *_: float(jax.numpy.ones((2**25,) * 2)[0, 0])
     )
     assert "train.remat" in refusal(*command)

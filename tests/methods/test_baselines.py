@@ -11,9 +11,9 @@ import scipy.stats
 from scipy.signal import correlate2d
 from scipy.special import expit, log_softmax, softmax
 
-from pdisco_jax.errors import UserError
+from pdisco_jax.discovery.sample import Sample
 from pdisco_jax.methods.baselines import dino_kmeans, huang
-from pdisco_jax.methods.sample import Sample
+from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.training.optimizer import make_optimizer, make_schedule
 from tests.helpers import (
     TINY_RESNET,
@@ -26,7 +26,7 @@ from tests.helpers import (
 
 RNG = np.random.default_rng(0)
 LABELS = np.array([0, 3, 3, 1], np.int32)
-FOUR = {"train.batch_size": 4, "train.group_size": 4, "train.num_devices": 2}
+FOUR = {"train.batch_size": 4, "train.num_devices": 2}
 
 
 def unit(x):
@@ -109,7 +109,9 @@ def test_the_familys_rates_by_epoch(name, expected):
 
 
 def test_sgd_has_momentum_and_coupled_decay():
-    method, _ = tiny_method("baselines/huang", {"optimizer.schedule": "constant"}, TINY_RESNET)
+    method, _ = tiny_method(
+        "baselines/huang", {"optimizer.schedule": "constant", "data.image_size": 112}, TINY_RESNET
+    )
     optimizer, params = make_optimizer(method, *method.stages(), 10), {"head/prototypes": np.float32(100)}
     first, state = optimizer.update({"head/prototypes": np.float32(1)}, optimizer.init(params), params)
     second, _ = optimizer.update({"head/prototypes": np.float32(0)}, state, params)
@@ -140,7 +142,7 @@ def test_region_grouping_assigns_pools_and_splits_its_logits():
         -((tokens[..., None, :] - centres) ** 2).sum(-1) / expit(params["head/prototypes_spread"]), axis=-1
     )
     regions = unit(np.einsum("bhwk,bhwd->bkd", shares, tokens) / shares.sum(axis=(1, 2))[..., None] - centres)
-    outputs = jax.jit(method.network.read_out)(params, tokens)
+    outputs = jax.jit(method.network.apply_head)(params, tokens)
     assert_close(outputs.maps[..., :-1], shares, 1e-5)
     assert_close(outputs.embeddings, regions, 1e-4)
     assert (outputs.maps[..., -1].max(), np.ptp(outputs.part_logits, axis=1).min() > 0) == (0, True)
@@ -148,7 +150,12 @@ def test_region_grouping_assigns_pools_and_splits_its_logits():
 
 @pytest.mark.parametrize("name", ["pdisconet", "pdisconet_resnet"])
 def test_pdisconets_losses(name):
-    settings = FOUR | {"data.image_size": 112, "model.backbone_output": "final", "model.part_dropout": 0}
+    settings = FOUR | {
+        "train.group_size": 4,
+        "data.image_size": 112,
+        "model.backbone_output": "final",
+        "model.part_dropout": 0,
+    }
     method, params = tiny_method(f"baselines/{name}", settings)
     scale = params["head/modulation_scale"] = RNG.uniform(0.5, 2, (4, 64))
     tokens = RNG.normal(size=(4, 8, 8, 64))
@@ -198,17 +205,18 @@ def test_k_means_keeps_the_salient_clusters_as_parts():
     assert (
         dino_kmeans.up_to_the_elbow(tokens.reshape(-1, 64), 0).n_clusters == 5
     )  # the first that gains nothing
-    params = method.clustered_start(Sample(tokens, np.where(kinds < 2, 5.0, 0.1), None))
-    found = method.network.read_out(params, tokens.reshape(12, 4, 4, 64)).maps.argmax(-1).reshape(12, 16)
+    params = method.init(None, lambda: Sample(tokens, np.where(kinds < 2, 5.0, 0.1), None))
+    found = method.network.apply_head(params, tokens.reshape(12, 4, 4, 64)).maps.argmax(-1).reshape(12, 16)
     pairs = set(zip(kinds.ravel().tolist(), np.ravel(found).tolist(), strict=True))
     assert pairs - {(2, 2), (3, 2)} in ({(0, 0), (1, 1)}, {(0, 1), (1, 0)})
     with pytest.raises(UserError, match="no foreground"):
-        method.clustered_start(Sample(tokens, np.ones((12, 16)), None))
+        method.init(None, lambda: Sample(tokens, np.ones((12, 16)), None))
 
 
 def test_the_main_path_imports_no_baseline():
     modules = ", ".join(
-        f"pdisco_jax.{x}" for x in ("cli", "run", "scoring", "prediction.folder", "weights.convert")
+        f"pdisco_jax.{x}"
+        for x in ("cli", "workflows.train", "workflows.evaluate", "workflows.predict", "weights.convert")
     )
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'baselines' not in str(sys.modules)"],

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import adjusted_rand_score
 
-from pdisco_jax.methods import foreground
-from pdisco_jax.methods.pdiscoformer.start import as_prototypes, clustered_prototypes
-from pdisco_jax.methods.sample import Sample
+from pdisco_jax.discovery import foreground
+from pdisco_jax.discovery.sample import Sample
+from pdisco_jax.methods.pdiscoformer.clustered_init import as_prototypes, clustered_prototypes
 
 BACKGROUND, PERCH = 3, 4
 
 
-def drawn_sample(attention=(3, 3, 3, 0.2, 0.5), likeness=(0.6, 0.6, 0.6, 0.1, 0.2)):
+def drawn_sample(attention=(3, 3, 3, 0.2, 0.5), cls_similarity=(0.6, 0.6, 0.6, 0.1, 0.2)):
     """Objects of three stripes on a perch. Species differ more than parts do."""
     rng, truth = np.random.default_rng(0), np.full((48, 10, 10), BACKGROUND)
     for image in truth:
@@ -29,7 +29,7 @@ def drawn_sample(attention=(3, 3, 3, 0.2, 0.5), likeness=(0.6, 0.6, 0.6, 0.1, 0.
     solid = 2 * rng.normal(size=48)
     tokens = looks[truth] + species * (truth < 3)[..., None] + solid * (truth != BACKGROUND)[..., None]
     signals = [
-        np.array(levels)[truth] * rng.lognormal(0, 0.2, truth.shape) for levels in (attention, likeness)
+        np.array(levels)[truth] * rng.lognormal(0, 0.2, truth.shape) for levels in (attention, cls_similarity)
     ]
     return Sample(*(x.astype(np.float32) for x in (rng.normal(tokens, 0.3), *signals))), truth
 
@@ -47,7 +47,7 @@ def test_parts_are_found_across_species_and_the_perch_is_background():
 
 def test_a_foreground_on_the_borders_gives_way_to_the_centre(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("pdisco_jax"), "propagate", True)
-    sample, truth = drawn_sample(attention=(0.2, 0.2, 0.2, 3, 0.2), likeness=(0.1, 0.1, 0.1, 0.6, 0.1))
+    sample, truth = drawn_sample(attention=(0.2, 0.2, 0.2, 3, 0.2), cls_similarity=(0.1, 0.1, 0.1, 0.6, 0.1))
     mask = foreground.find_foreground(sample)
     assert "lies along the borders, so it is taken from each image's centre" in caplog.text
     assert np.mean(truth[mask] < BACKGROUND) > 0.5
@@ -57,8 +57,8 @@ def test_salience_that_the_tokens_cannot_predict_is_used_as_it_is(caplog, monkey
     monkeypatch.setattr(logging.getLogger("pdisco_jax"), "propagate", True)
     sample, truth = drawn_sample()
     noise = np.random.default_rng(1).normal(size=sample.tokens.shape).astype(np.float32)
-    mask = foreground.find_foreground(Sample(noise, sample.attention, sample.likeness))
-    assert "misses whole images, so it is taken from each image's most salient cells" in caplog.text
+    mask = foreground.find_foreground(Sample(noise, sample.attention, sample.cls_similarity))
+    assert "misses whole images, so it is taken from each image's most salient patches" in caplog.text
     assert mask[truth < BACKGROUND].all()
 
 
@@ -85,5 +85,9 @@ def test_prototypes_give_the_softmax_of_any_linear_logits(seed, channels):
 
 
 def test_a_fine_grid_is_thinned():
-    image = {"tokens": np.ones((37, 37, 8)), "attention": np.ones((37, 37)), "likeness": np.ones((37, 37))}
+    image = {
+        "tokens": np.ones((37, 37, 8)),
+        "attention": np.ones((37, 37)),
+        "cls_similarity": np.ones((37, 37)),
+    }
     assert Sample.of([image] * 2).tokens.shape == (2, 19 * 19, 8)

@@ -12,7 +12,7 @@ from tests.helpers import cosine, cub10_model, method_for, sharded_gradients
 
 pytestmark = pytest.mark.optimised
 
-PRECISIONS = Compute("float32", in_pieces=True), Compute("bfloat16", in_pieces=True)
+PRECISIONS = Compute("float32", chunked=True), Compute("bfloat16", chunked=True)
 
 
 @pytest.fixture(scope="module")

@@ -92,7 +92,7 @@ def test_three_adam_steps():
     history = []
     for _ in range(3):
         state, metrics = step(state, frozen, plan.place(BATCH))
-        history.append({name: average.compute() for name, average in metrics.items()})
+        history.append(metrics)
 
     assert_close(history[0]["train/gradient_norm"], ORACLE["grad_norm"], 1e-4)
     assert_close([logged["loss/total"] for logged in history], ORACLE["total_by_step"], 2e-4)

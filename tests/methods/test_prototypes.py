@@ -7,14 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from pdisco_jax import devices
-from pdisco_jax.backbones.grids import Grids
-from pdisco_jax.devices import BY_IMAGE
+from pdisco_jax.backbones.base import Grids
+from pdisco_jax.discovery.sample import Sample
 from pdisco_jax.methods.network import Network
 from pdisco_jax.methods.per_class import cosines
 from pdisco_jax.methods.prototypes import clustering, foreground
 from pdisco_jax.methods.prototypes.method import PartPrototypes
-from pdisco_jax.methods.sample import Sample
+from pdisco_jax.runtime import devices
+from pdisco_jax.runtime.devices import BY_IMAGE
 from tests.helpers import (
     DATA,
     assert_close,
@@ -54,7 +54,7 @@ class GivenForeground(PartPrototypes):
 @pytest.mark.parametrize("num_devices", [1, 3])
 def test_losses_and_gradients(num_devices):
     plain, _ = tiny_method("prototypes_cub", {"train.batch_size": 6, "train.num_devices": num_devices})
-    method = GivenForeground(plain.config, plain.network.backbone, task_of(4))
+    method = GivenForeground(plain.config, plain.network.backbone.spec, task_of(4))
     method.network = GivenTokens(method.network.backbone, method.network.head)
     batch = {"features": {"index": np.arange(6), "frozen": FROZEN, "foreground": FOREGROUND}, "label": LABELS}
     grads, logged = sharded_gradients(method, HEAD | {"backbone/block_2/tokens": TOKENS}, batch)
@@ -63,7 +63,7 @@ def test_losses_and_gradients(num_devices):
     assert_close(grads["backbone/block_2/tokens"].reshape(6, 36, 24), ORACLE["grad/tokens"], 1e-5)
     assert_close(grads["head/classifier"], ORACLE["grad/class_weights"], 1e-5)
     assert not grads["head/prototypes"].any()
-    assert_close(method.network.read_out(HEAD, TOKENS).logits, ORACLE["logits"], 1e-5)
+    assert_close(method.network.apply_head(HEAD, TOKENS).logits, ORACLE["logits"], 1e-5)
 
 
 @pytest.mark.parametrize("num_devices", [1, 3])
@@ -93,14 +93,14 @@ def test_the_principal_component_finds_the_object_whatever_its_sign(seed):
         np.testing.assert_array_equal(on_devices(foreground.cut_and_orient)(sign * scores), inside)
 
 
-def test_the_clustered_start_shares_its_parts_among_classes_and_knows_the_object():
+def test_the_clustered_init_shares_its_parts_among_classes_and_knows_the_object():
     rng, kinds = np.random.default_rng(0), np.zeros((12, 8, 8), int)
     kinds[:, 2:4, 2:6], kinds[:, 4:6, 2:6] = 1, 2
     looks = np.eye(64)[[0, 1, 1]] * 3 + np.eye(64)[[2, 3, 4]]
     tokens = (looks[kinds] + 0.05 * rng.normal(size=(12, 8, 8, 64))).astype(np.float32)
     signs = 0.1 + (kinds > 0).reshape(12, 64)
     method, _ = tiny_method("prototypes_folder", {"model.num_parts": 2})
-    start = method.clustered_start(Sample(tokens.reshape(12, 64, 64), signs, signs))
+    start = method.init(jax.random.key(0), lambda: Sample(tokens.reshape(12, 64, 64), signs, signs))
     np.testing.assert_array_equal(method.find_foreground(start, tokens, {}), kinds > 0)
     nearest = (start["head/prototypes"][:-1] @ looks.T).argmax(axis=-1).tolist()
     assert nearest in ([[1, 2]] * 5, [[2, 1]] * 5)
@@ -138,7 +138,10 @@ def test_only_the_inserted_blocks_and_the_class_weights_learn_and_only_in_the_se
 @pytest.mark.parametrize("stage", [0, 1])
 def test_classes_with_no_patch_or_fewer_than_k_stay_finite(stage):
     plain, params = tiny_method("prototypes_cub", {"train.batch_size": 4, "model.num_parts": 20})
-    method, rng = GivenForeground(plain.config, plain.network.backbone, task_of(5)), np.random.default_rng(0)
+    method, rng = (
+        GivenForeground(plain.config, plain.network.backbone.spec, task_of(5)),
+        np.random.default_rng(0),
+    )
     mask = np.arange(16).reshape(4, 4) < np.array([0, 1, 3, 16])[:, None, None]
     batch = {"features": {"stream": rng.normal(size=(4, 21, 64)), "foreground": mask}, "label": np.arange(4)}
     grads, logged = sharded_gradients(method, params, batch, method.stages()[stage])

@@ -1,6 +1,7 @@
 """Mask readers and streamed metrics, against the authors' values and scikit-learn."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,12 +11,16 @@ from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 from pdisco_jax.data.pipeline import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.transforms import View
-from pdisco_jax.metrics.agreement import Agreement
-from pdisco_jax.metrics.foreground import ForegroundIoU
+from pdisco_jax.masks.pixels import label_pixels
+from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
 from pdisco_jax.metrics.state import total
 from tests.helpers import DATA
 
 ORACLE = np.load(DATA / "masks/expected.npz")
+
+
+def found_in(maps, **options):
+    return label_pixels(jnp.asarray(maps), (56, 56), **options)
 
 
 def view_of(name):
@@ -28,19 +33,23 @@ def view_of(name):
 def test_part_masks_and_their_scores():
     view = view_of("PartImageNet")
     np.testing.assert_array_equal(view["part_labels"], ORACLE["parts/labels"])
-    scores = Agreement.on_masks(ORACLE["parts/maps"], view["part_labels"], 5, view["valid"]).compute()
+    scores = Agreement.on_masks(
+        found_in(maps := ORACLE["parts/maps"]), view["part_labels"], maps.shape[-1] - 1, 5, view["valid"]
+    ).compute()
     assert scores == pytest.approx({name: ORACLE[f"parts/{name}"][()] for name in ("nmi", "ari")}, abs=1e-6)
 
 
 def test_flower_masks_and_their_scores():
     view = view_of("flowers-102")
     np.testing.assert_array_equal(view["foreground"], ORACLE["flowers/masks"])
-    scores = ForegroundIoU.of(ORACLE["flowers/maps"], view["foreground"], view["valid"]).compute()
+    scores = ForegroundIoU.of(
+        found_in(ORACLE["flowers/maps"], align_corners=True), view["foreground"], view["valid"]
+    ).compute()
     expected = {name: ORACLE[f"flowers/{name}"][()] for name in ("foreground_iou", "background_iou")}
     assert scores == pytest.approx(expected, abs=1e-5)  # the oracle divided in float32
 
 
-on_masks = jax.jit(Agreement.on_masks, static_argnums=2)
+on_masks = jax.jit(Agreement.on_masks, static_argnums=(2, 3))
 
 
 @given(st.integers(0, 10**6), st.integers(1, 6), st.integers(1, 7), st.floats(0, 1))
@@ -51,8 +60,10 @@ def test_streamed_scores_are_scikit_learns(seed, categories, parts, agreement):
         rng.random(labels.shape) < agreement, labels % parts, rng.integers(parts, size=labels.shape)
     )
     valid = np.arange(12).reshape(3, 4) < 10
-    batches = zip(np.eye(7, dtype=np.float32)[found], labels, valid, strict=True)
-    scores = total({"": on_masks(maps, truth, 6, counted)} for maps, truth, counted in batches)[""].compute()
+    batches = zip(found, labels, valid, strict=True)
+    scores = total({"": on_masks(masks, truth, 6, 6, counted)} for masks, truth, counted in batches)[
+        ""
+    ].compute()
     both = labels[valid].ravel(), found[valid].ravel()
     expected = {"nmi": 100 * normalized_mutual_info_score(*both), "ari": 100 * adjusted_rand_score(*both)}
     assert scores == pytest.approx(expected, abs=1e-8)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 
+from pdisco_jax.masks.pixels import label_pixels
 from pdisco_jax.metrics.agreement import Agreement
 from pdisco_jax.metrics.classification import Accuracy
 from pdisco_jax.metrics.entropy import MapEntropy
@@ -30,12 +31,14 @@ def test_a_keypoint_reads_its_pixel_of_the_enlarged_maps():
     rng = np.random.default_rng(0)
     maps, points = rng.random((6, 4, 4, 3), np.float32), rng.uniform(0, 56, (6, 5, 2))
     visible = rng.random((6, 5)) < 0.7
-    state = Agreement.at_keypoints(maps, np.dstack([points, visible]), 56, np.ones(6, bool))
+    state = Agreement.at_keypoints(
+        label_pixels(jax.numpy.asarray(maps), (56, 56)), np.dstack([points, visible]), 2, np.ones(6, bool)
+    )
 
     found, expected = jax.image.resize(maps, (6, 56, 56, 3), "linear").argmax(-1), np.zeros((5, 3))
     for image, point in np.argwhere(visible):
         x, y = points[image, point].astype(int)
-        expected[point, found[image, y, x]] += 1
+        expected[point, (found[image, y, x] + 1) % 3] += 1
     np.testing.assert_array_equal(state.counts, expected)
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 import pdisco_jax
 from pdisco_jax.backbones import compute
 from pdisco_jax.data.transforms import View
-from pdisco_jax.prediction.windows import Windows
+from pdisco_jax.masks.windows import Windows
 from tests.helpers import DATA, TINY, assert_close
 from tests.layouts import jpeg, write
 

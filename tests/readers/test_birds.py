@@ -10,8 +10,8 @@ from pdisco_jax.data import birds
 from pdisco_jax.data.pipeline import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.transforms import View
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import as_path
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import as_path
 from tests.layouts import jpeg, write, write_cub
 
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 from tests.layouts import jpeg, write, write_cars, write_cars_annotations
 
 TEST_LABELS = "cars_test_annos_withlabels.mat"

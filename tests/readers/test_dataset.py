@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 from tests.layouts import jpeg
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from pdisco_jax.data import dogs as reader
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 from tests.layouts import dogs_xml, jpeg, write, write_dogs, write_dogs_list
 
 FIRST = "n00000002-Dog_2/n00000002_0"

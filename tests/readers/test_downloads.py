@@ -14,7 +14,7 @@ import pytest
 from pdisco_jax import cli
 from pdisco_jax.data import downloads
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 from tests.helpers import DATA, TINY
 from tests.layouts import write_cub, write_ood
 

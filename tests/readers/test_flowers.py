@@ -6,7 +6,7 @@ import scipy.ndimage
 from PIL import Image
 
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 from tests.helpers import DATA
 
 

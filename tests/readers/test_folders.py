@@ -3,10 +3,10 @@ import logging
 
 import pytest
 
-from pdisco_jax.config_files import load_config
+from pdisco_jax.config.files import get_config
 from pdisco_jax.data.dataset import with_small_classes_repeated
 from pdisco_jax.data.sources import open_configured, open_dataset
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 from tests.layouts import write_photos
 
 
@@ -31,7 +31,7 @@ def test_hidden_and_other_files_are_passed_over_and_the_others_are_named(tmp_pat
 
 def test_splits_share_one_label_map_however_accents_are_spelt(tmp_path):
     names = ("Train/m\u00e9sange/1.jpg", "Train/owl/1.jpg", "valid/me\u0301sange/2.jpg", "test/jay/3.jpg")
-    dataset = open_configured(load_config("folder", {"data.dir": write_photos(tmp_path, names)}).data)
+    dataset = open_configured(get_config("folder", {"data.dir": write_photos(tmp_path, names)}).data)
     assert dataset.class_names == ("jay", "m\u00e9sange", "owl")
     assert [[x.label for x in split] for split in (dataset.train, dataset.validation, dataset.test)] == [
         [1, 2],
@@ -70,7 +70,7 @@ def test_a_loop_of_links_is_read_once(tmp_path):
         (["train/Owl/1.jpg", "test/owl/1.jpg"], "the classes 'Owl', 'owl'"),
         (["train/owl/1.jpg", "test/owl/2.jpg", "extra/1.jpg"], "has extra beside its splits"),
         (["train/owl/1.jpg", "extra/owl/1.jpg"], "train may be a class or a split"),
-        (["1.jpg", "2.jpg"], "holds no folders of photos"),
+        (["notes.txt"], "holds no photos"),
     ],
 )
 def test_an_ambiguous_folder_is_refused(tmp_path, names, message):

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from pdisco_jax.config_files import load_config
+from pdisco_jax.config.files import get_config
 from pdisco_jax.data import part_imagenet
 from pdisco_jax.data.sources import open_configured, open_dataset
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 from tests.layouts import jpeg, write, write_ood, write_seg
 
 SQUARE = [2, 2, 2, 8, 8, 8, 8, 2]
@@ -57,7 +57,7 @@ def test_classes_are_ordered_by_imagenets_description(tmp_path):
 
 
 def test_the_seg_recipe_trains_on_train_and_val(tmp_path):
-    dataset = open_configured(load_config("partimagenet_seg", {"data.dir": write_seg(tmp_path)}).data)
+    dataset = open_configured(get_config("partimagenet_seg", {"data.dir": write_seg(tmp_path)}).data)
     assert [len(split) for split in (dataset.train, dataset.validation, dataset.test)] == [8, 0, 4]
 
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageCms
 
 from pdisco_jax.data.photos import Photo
-from pdisco_jax.errors import UserError
-from pdisco_jax.files import as_path
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import as_path
 
 UPRIGHT = Image.fromarray(
     np.kron(np.array([[20, 80, 130], [170, 210, 250]], np.uint8), np.ones((32, 32), "u1"))

@@ -3,12 +3,13 @@ import pytest
 from PIL import Image
 
 from pdisco_jax.data.dataset import Example
+from pdisco_jax.masks.colours import oklab, part_colours
+from pdisco_jax.masks.pixels import photo_mask
 from pdisco_jax.methods.head import Head, Outputs
 from pdisco_jax.report import findings as findings_module
-from pdisco_jax.report.colours import oklab, part_colours
 from pdisco_jax.report.explanations import Explainer
 from pdisco_jax.report.findings import Findings
-from pdisco_jax.report.overlays import overlay, part_mask
+from pdisco_jax.report.overlays import overlay
 
 
 def findings_of(cells, count=30):
@@ -52,7 +53,7 @@ def test_fifty_colours_are_distinct_and_do_not_depend_on_k():
 
 
 def test_an_overlay_has_its_masks_colours_and_leaves_the_background_alone():
-    mask = part_mask(np.eye(3, dtype=np.float32)[np.array([[1, 2]])], (40, 20))
+    mask = photo_mask(np.eye(3, dtype=np.float32)[np.array([[1, 2]])], (40, 20))
     drawn = overlay(Image.new("RGB", (40, 20), (0, 0, 4)), mask)
     assert (mask.getpixel((5, 5)), mask.getpixel((35, 5)), drawn.getpixel((35, 5))) == (2, 0, (0, 0, 4))
     np.testing.assert_allclose(drawn.getpixel((5, 5)), 0.62 * part_colours(2)[1], atol=1)

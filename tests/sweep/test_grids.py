@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from pdisco_jax.sweep.grid import BUNDLED, load_grid
-from pdisco_jax.sweep.plan import plan_runs
+from pdisco_jax import UserError
+from pdisco_jax.workflows.sweep.grid import BUNDLED, load_grid
+from pdisco_jax.workflows.sweep.plan import plan_runs
 from tests.layouts import write
 
 GRID = """
@@ -94,17 +95,17 @@ def test_listing_writes_nothing(grid, pdisco, words, expected):
     ("old", "new", "message"),
     [
         ("[rows.plain]", "[rows.plain", "not valid TOML"),
-        ("[rows.plain]", '[rows."../up"]', "'../up' cannot name one of the rows"),
-        ("variants", "variant", "no 'variant' among the keys of rows.frozen"),
-        ('["frozen"]', '"frozen"', "must be a list of text"),
-        ('["frozen"]', '["thawed"]', "Row frozen on birds: There is no variant 'thawed'"),
+        ("[rows.plain]", '[rows."../up"]', "rows.../up.[key]: String should match"),
+        ("variants", "variant", "rows.frozen.variant: Extra inputs are not permitted"),
+        ('["frozen"]', '"frozen"', "rows.frozen.variants: Input should be a valid list"),
+        ('["frozen"]', '["thawed"]', "Row frozen on birds: pdiscoformer has no variant 'thawed'"),
         ("on.birds", "on.fish", "no 'fish' among the keys of rows.frozen.on"),
         ("published.16", "published.8", "no '8' among the keys of rows.frozen.on.birds.published"),
         ("top1 = 85", "nmi = 85", "no 'nmi' among"),
-        ("top1 = 85", 'top1 = "85"', "must be a number"),
+        ("top1 = 85", 'top1 = "85"', "published.16.top1: Input should be a valid number"),
         ('["nmi"]', '["nim"]', "no 'nim' among the metrics"),
-        ('metrics = ["nmi"]', "", "datasets.things has no metrics"),
-        ('paper = "Table 9"', "", "figures have no source"),
+        ('metrics = ["nmi"]', "", "datasets.things.metrics: Field required"),
+        ('paper = "Table 9"', "", "needs a source"),
         ('config = "cub:no_gumbel"', "", "rows.plain has no config for birds"),
         ("data.threads = 4", "seed = 4", "Write seeds = "),
         ("data.threads = 4", "data.treads = 4", "Did you mean data.threads?"),
@@ -119,7 +120,7 @@ def test_a_mistake_in_a_grid_is_one_line_before_any_run(grid, refusal, old, new,
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ([], "Give their folder with --data things=DIR"),
+        ([], "Give its folder with --data things=DIR"),
         (["--data=photos"], "NAME is one of birds, things"),
         (["--data=things=nowhere"], "There is no data folder"),
         (["--rows=melted"], "Choose from plain, frozen"),
@@ -135,3 +136,16 @@ def test_a_mistake_in_the_options_is_one_line_before_any_run(grid, refusal, word
 
 def test_an_unknown_grid_lists_the_bundled_ones(refusal):
     assert "pdiscoformer_table1" in refusal("sweep", "table1")
+
+
+def test_the_ten_class_grid_asks_for_its_folder(refusal, tmp_path):
+    assert "--data cub10=DIR" in refusal("sweep", "cub10", "--out", tmp_path)
+
+
+def test_a_setting_for_all_runs_passes_over_the_methods_that_cannot_use_it():
+    runs = runs_of("cub10", **{"train.log_every": 3, "optimizer.weight_decay": 0.1, "loss.shaping": 2})
+    huang, kmeans = runs["cub10/huang_k5_seed0"], runs["cub10/dino_kmeans_k5_seed0"]
+    assert (huang["loss.shaping"], huang["optimizer.weight_decay"]) == (2, 0.1)
+    assert (kmeans["train.log_every"], kmeans["optimizer.weight_decay"]) == (3, 0)
+    with pytest.raises(UserError, match=r"loss.shaping can change nothing"):
+        runs_of("prototypes_table3", **{"loss.shaping": 2})

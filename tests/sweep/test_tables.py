@@ -6,9 +6,10 @@ from pathlib import Path
 import filelock
 import pytest
 
-from pdisco_jax.cells import latex_text, markdown_text
-from pdisco_jax.sweep import runner
-from pdisco_jax.sweep.records import Record
+from pdisco_jax.runtime.escaping import latex_text, markdown_text
+from pdisco_jax.workflows.sweep import runner
+from pdisco_jax.workflows.sweep.records import Record
+from tests.helpers import squeezed
 from tests.layouts import write
 
 GRID = r"""
@@ -43,14 +44,14 @@ def trained(monkeypatch, tmp_path):
 
 def test_the_three_tables(trained, pdisco):
     pdisco("sweep", "grid.toml", "--rows=odd", "--datasets=birds")
-    markdown = pdisco("sweep", "grid.toml", "--rows=kmeans", "--datasets=birds", "--seeds=1")
+    markdown = squeezed(pdisco("sweep", "grid.toml", "--rows=kmeans", "--datasets=birds", "--seeds=1"))
     assert "| kmeans | 4 | 11.00 | - | - | 1 of 1 | 2.0 |" in markdown
-    markdown = pdisco("sweep", "grid.toml", "--tables")
+    markdown = squeezed(pdisco("sweep", "grid.toml", "--tables"))
     assert len(trained) == 4
-    assert markdown == Path("runs/grid/grid.md").read_text()
+    assert markdown == squeezed(Path("runs/grid/grid.md").read_text())
     assert markdown.splitlines()[4:8] == [
         "| Method | K | NMI ↑ | Top-1 ↑ | Top-1 (paper) | Seeds | Minutes |",
-        "| --- | ---: | ---: | ---: | ---: | ---: | ---: |",
+        "|:-|-:|-:|-:|-:|-:|-:|",
         r"| =A\|B\_1 \<i\> 5% \\x | 4 | 11.67 ± 2.08 | 82.00 ± 2.00 | 88.70 | 3 of 3 | 2.0 |",
         "| kmeans | 4 | 11.00 | - | - | 1 of 3 | 2.0 |",
     ]
@@ -97,9 +98,9 @@ def test_a_deleted_run_is_trained_again(trained, pdisco):
 def test_data_folders_are_remembered_and_overrides_are_stated(trained, pdisco):
     for name in ("birds", "fish"):
         words = f"--datasets={name}", f"--data={name}=.", "--config.train.epochs=3"
-        markdown = pdisco("sweep", "grid.toml", *words)
+        markdown = squeezed(pdisco("sweep", "grid.toml", *words))
     assert markdown.count("3 of 3") == 4
-    assert "Every run had train.epochs=3." in markdown
+    assert "runs had train.epochs=3." in markdown
 
 
 def test_a_second_live_sweep_is_refused(trained, refusal):

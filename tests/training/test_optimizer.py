@@ -2,7 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from pdisco_jax.methods.base import Stage
+from pdisco_jax import get_config
+from pdisco_jax.methods.base import Stage, Task
+from pdisco_jax.methods.prototypes.method import PartPrototypes
 from pdisco_jax.training.optimizer import make_optimizer, make_schedule
 from pdisco_jax.training.step import split_params
 from tests.helpers import assert_trees_close, make_config, method_for, random_batch, step_for, tiny_model
@@ -41,3 +43,13 @@ def test_the_weight_average_is_an_exponential_mean_of_the_steps():
         state, _ = step(state, frozen, plan.place(random_batch(tiny_model(), 4)))
         history.append(jax.tree.map(np.array, state.params))
     assert_trees_close(state.average, jax.tree.map(lambda a, b, c: (a + 2 * b + 4 * c) / 7, *history), 1e-6)
+
+
+def test_weight_decay_reaches_the_concept_layers():
+    config = get_config("prototypes_cub:concepts", {"optimizer.weight_decay": 0.1})
+    task = Task(["a", "b"], lambda: {"red": frozenset("a")})
+    method = PartPrototypes(config, tiny_model().backbone, task)
+    ones = jax.tree.map(np.ones_like, method.init(jax.random.key(0)))
+    optimizer = make_optimizer(method, method.stages()[-1], steps_per_epoch=10)
+    updates, _ = optimizer.update(jax.tree.map(np.zeros_like, ones), optimizer.init(ones), ones)
+    assert {name for name, x in updates.items() if x.any()} == {"head/concept_kernel", "head/class_kernel"}

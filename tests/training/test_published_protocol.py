@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from pdisco_jax import devices
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.transforms import Normalisation
-from pdisco_jax.training.forward import Forward
+from pdisco_jax.inference.forward import Forward
+from pdisco_jax.runtime import devices
 from tests.helpers import assert_close, random_batch, tiny_model
 
 MODEL = tiny_model()

@@ -1,4 +1,4 @@
-"""The step gives one result, however it is laid over devices, passes, precisions and kernels."""
+"""The step gives one result, however it is laid over devices, microbatches, precisions and kernels."""
 
 import functools
 from unittest import mock
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.errors import UserError
+from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.training.step import BatchPlan, split_params
 from tests.helpers import (
     assert_trees_close,
@@ -23,12 +23,12 @@ from tests.helpers import (
 
 
 @functools.cache
-def step_results(group, devices, passes, compute=None, batch=8):
+def step_results(group, devices, microbatches, compute=None, batch=8):
     settings = {
         "batch_size": batch,
         "group_size": group,
         "num_devices": devices,
-        "accumulation_steps": passes,
+        "accumulation_steps": microbatches,
     }
     method = method_for(tiny_model(), {f"train.{key}": value for key, value in settings.items()}, compute)
     grads, logged = sharded_gradients(method, tiny_model().params, random_batch(tiny_model(), batch))
@@ -36,18 +36,18 @@ def step_results(group, devices, passes, compute=None, batch=8):
 
 
 @pytest.mark.parametrize(
-    ("group", "devices", "passes"),
+    ("group", "devices", "microbatches"),
     [(2, 2, 1), (2, 4, 1), (2, 1, 4), (2, 2, 2), (2, 4, 2), (4, 4, 1), (4, 2, 2), (4, 4, 2)],
 )
-def test_devices_and_accumulation_leave_losses_and_gradients_alone(group, devices, passes):
-    assert_trees_close(step_results(group, devices, passes), step_results(group, 1, 1), 2e-5)
+def test_devices_and_accumulation_leave_losses_and_gradients_alone(group, devices, microbatches):
+    assert_trees_close(step_results(group, devices, microbatches), step_results(group, 1, 1), 2e-5)
 
 
 def test_the_group_size_does_change_the_result():
     assert step_results(2, 1, 1)["loss/presence"] > step_results(4, 1, 1)["loss/presence"] + 1e-3
 
 
-@pytest.mark.parametrize("compute", [Compute(remat=True), Compute(in_pieces=True)])
+@pytest.mark.parametrize("compute", [Compute(remat=True), Compute(chunked=True)])
 def test_saving_memory_leaves_gradients_alone(compute):
     assert_trees_close(step_results(2, 1, 1, compute), step_results(2, 1, 1), 2e-5)
 
@@ -104,11 +104,11 @@ def test_an_image_has_its_own_noise_and_its_groups_warp():
 
 
 @pytest.mark.parametrize(
-    ("batch", "group", "devices", "passes"), [(32, 8, 4, 1), (32, 8, 1, 4), (32, 8, 2, 2), (8, 8, 4, 1)]
+    ("batch", "group", "devices", "microbatches"), [(32, 8, 4, 1), (32, 8, 1, 4), (32, 8, 2, 2), (8, 8, 4, 1)]
 )
-def test_by_default_a_device_holds_one_group_at_most(batch, group, devices, passes):
+def test_by_default_a_device_holds_one_group_at_most(batch, group, devices, microbatches):
     settings = {"train.batch_size": batch, "train.group_size": group, "train.num_devices": devices}
-    assert BatchPlan.of(make_config(settings).train).passes == passes
+    assert BatchPlan.of(make_config(settings).train).microbatches == microbatches
 
 
 def test_accumulation_must_keep_groups_whole():

@@ -1,19 +1,26 @@
 """DINO k-means (Amir et al., 2022), on DINOv2 and without the CRF. It clusters, and has no classifier."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from ml_collections import ConfigDict
 
-from pdisco_jax.backbones.grids import Grid
-from pdisco_jax.errors import UserError
-from pdisco_jax.methods.base import Loss, Method, Stage
+from pdisco_jax.backbones.base import Grid, Params
+from pdisco_jax.discovery.sample import Sample
+from pdisco_jax.methods.base import (
+    Method,
+    Reasons,
+    Sampler,
+    Stage,
+    because,
+    training_keys,
+)
 from pdisco_jax.methods.head import Head, Outputs, closeness, unit
-from pdisco_jax.methods.network import Inputs, Params
-from pdisco_jax.methods.sample import Sample
+from pdisco_jax.runtime.errors import UserError
 
 _MOST_CLUSTERS = 14
 _ELBOW = 0.975
@@ -24,34 +31,32 @@ _SOFTNESS = 0.01
 
 
 class NearestCentre(Head):
-    classifies: ClassVar[bool] = False
-
     @nn.compact
     def __call__(self, tokens: Grid) -> Outputs:
         shape = (self.num_parts + _MOST_CLUSTERS, tokens.shape[-1])  # the parts', then the background's
-        centres = self.param("centres", nn.initializers.normal(0.02), shape)
+        centres = self.buffer("centres", shape)
         parts, background = jnp.split(closeness(unit(tokens), centres), [self.num_parts], axis=-1)
         scores = jnp.concatenate([parts, background.max(axis=-1, keepdims=True)], axis=-1)
         embeddings = jnp.broadcast_to(centres[: self.num_parts], (tokens.shape[0], self.num_parts, shape[1]))
-        part_logits = jnp.zeros((tokens.shape[0], self.num_parts, self.num_classes))
-        return Outputs(
-            jax.nn.softmax(self.enlarged(scores) / _SOFTNESS), embeddings, part_logits, part_logits[:, 0]
-        )
+        return Outputs(jax.nn.softmax(self.enlarged(scores) / _SOFTNESS), embeddings)
 
 
 class DinoKMeans(Method):
     head_type = NearestCentre
+    needs_labels = False
+    settings = {"model.backbone_mode": "frozen", "model.backbone_output": "keys", "train.epochs": 0}
 
-    def head_group(self, name: str) -> None:
-        return None
+    @classmethod
+    def unused_settings(cls, config: ConfigDict) -> Reasons:
+        return because("this method only clusters", *training_keys(config))
 
     def stages(self) -> list[Stage]:
         return []
 
-    def loss(self, params: Params, inputs: Inputs, labels: Array, draws: Any, stage: Stage) -> Loss:
-        raise AssertionError("A method with no stages has no loss.")
+    def init(self, key: PRNGKeyArray, sample: Sampler = None) -> Params:
+        return self._clustered(sample()) if sample else super().init(key)
 
-    def clustered_start(self, sample: Sample) -> Params:
+    def _clustered(self, sample: Sample) -> Params:
         descriptors = sample.tokens / np.linalg.norm(sample.tokens, axis=-1, keepdims=True)
         points, seed = descriptors.reshape(-1, descriptors.shape[-1]), self.config.seed
         coarse = up_to_the_elbow(points, seed)
@@ -78,12 +83,11 @@ def up_to_the_elbow(points: Float[np.ndarray, "points width"], seed: int) -> Any
 
 
 def vote(
-    clusters: Int[np.ndarray, "images cells"], attention: Float[np.ndarray, "images cells"], count: int
+    clusters: Int[np.ndarray, "images patches"], attention: Float[np.ndarray, "images patches"], count: int
 ) -> Bool[np.ndarray, " count"]:
     """The clusters that are salient in most images."""
-    saliency = (attention - attention.min(axis=1, keepdims=True)) / (
-        np.ptp(attention, axis=1, keepdims=True) + 1e-12
-    )
+    above_least = attention - attention.min(axis=1, keepdims=True)
+    saliency = above_least / (above_least.max(axis=1, keepdims=True) + 1e-12)
     members = clusters[..., None] == np.arange(count)
     votes = np.sum(members * saliency[..., None], axis=1) > _SALIENT * members.sum(axis=1)
     return votes.mean(axis=0) >= _VOTES

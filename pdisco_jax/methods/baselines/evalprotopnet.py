@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pdisco_jax.backbones.grids import Grid, Grids
+from pdisco_jax.backbones.base import Grid, Grids, Params
 from pdisco_jax.methods.base import Scalar, Stage
 from pdisco_jax.methods.baselines.tesnet import TesNet, TesNetHead, orthonormality
 from pdisco_jax.methods.head import FULL, Outputs, unit
-from pdisco_jax.methods.network import Params
 from pdisco_jax.methods.per_class import Peaks, at_peaks
 
 _MARGIN = 0.1
@@ -35,6 +34,17 @@ def alignment(deep: Grid, shallow: Grid, activations: Float[Array, "batch grid g
 class EvalProtoPNet(TesNet):
     head_type = EvalProtoPNetHead
     adapting = ("adapter", "prototypes", "classifier")
+    settings = {
+        "loss.alignment": 0.5,
+        "loss.sparsity": None,
+        "loss.subspace": None,
+        "optimizer.drop_every": 3,
+        "optimizer.drop_to": 0.2,
+        "optimizer.rates.classifier": 1e-6,
+        "train.epochs": 7,
+        "train.project_after": 0,
+        "train.epochs_after_projection": 0,
+    }
 
     def other_terms(self, params: Params, grids: Grids, outputs: Outputs, stage: Stage) -> dict[str, Scalar]:
         assert outputs.activations is not None

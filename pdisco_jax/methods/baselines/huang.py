@@ -1,29 +1,30 @@
 """Region grouping (Huang and Li, CVPR 2020). It has no background."""
 
-from typing import ClassVar
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from pdisco_jax import resampling
-from pdisco_jax.backbones.grids import Grid
-from pdisco_jax.backbones.resnet import STATISTICS, batch_norm
-from pdisco_jax.devices import BATCH_AXIS
-from pdisco_jax.errors import UserError
-from pdisco_jax.methods.base import Loss, Method, Scalar, Stage
+from pdisco_jax.backbones.base import BATCH_STATS, Grid, Params, batch_norm
+from pdisco_jax.methods.base import (
+    Loss,
+    Method,
+    Microbatch,
+    Scalar,
+    Stage,
+)
 from pdisco_jax.methods.head import FULL, Embeddings, Head, Maps, Outputs, closeness, unit
-from pdisco_jax.methods.network import Inputs, Params, with_batch_statistics
+from pdisco_jax.runtime import resampling
+from pdisco_jax.runtime.devices import BATCH_AXIS
 
 _BLUR_SIDE, _BLUR_SIGMA = 5, 0.4
 _PRIOR_BETA = 0.001
 
 
 def _linear(outputs: int, name: str) -> nn.Dense:
-    start = nn.initializers.variance_scaling(2, "fan_out", "normal")
-    return nn.Dense(outputs, use_bias=False, precision=FULL, kernel_init=start, name=name)
+    init = nn.initializers.variance_scaling(2, "fan_out", "normal")
+    return nn.Dense(outputs, use_bias=False, precision=FULL, kernel_init=init, name=name)
 
 
 def _positive_he_normal(key: PRNGKeyArray, shape: tuple[int, int]) -> Array:
@@ -49,7 +50,8 @@ class Bottleneck(nn.Module):
 class RegionHead(Head):
     """With the paper's 1,024 features, the blocks' hidden widths are its 512 and 256."""
 
-    has_background: ClassVar[bool] = False
+    has_background = False
+    rate_groups = {"prototypes": "prototypes", "prototypes_spread": "prototypes"}
 
     @nn.compact
     def __call__(self, tokens: Grid) -> Outputs:
@@ -61,19 +63,17 @@ class RegionHead(Head):
         masses = jnp.maximum(shares.sum(axis=(1, 2)), 1e-5)[..., None]
         regions = unit(jnp.einsum("bhwk,bhwd->bkd", shares, tokens, precision=FULL) / masses - centres)
 
-        described = weighed = regions
+        described = attending = regions
         for index in range(4):
             described = Bottleneck(width // 2, name=f"description_{index}")(described)
         for index in range(2):
-            weighed = Bottleneck(width // 4, name=f"attention_{index}")(weighed)
-        weights = nn.relu(batch_norm(self, "attention_norm")(_linear(1, "attention")(weighed)))
+            attending = Bottleneck(width // 4, name=f"attention_{index}")(attending)
+        weights = nn.relu(batch_norm(self, "attention_norm")(_linear(1, "attention")(attending)))
         described *= jax.nn.softmax(weights, axis=1)
 
-        norm, classify = (
-            batch_norm(self, "norm"),
-            nn.Dense(self.num_classes, precision=FULL, name="classifier"),
-        )
-        if self.is_mutable_collection(STATISTICS):  # The norm learns from whole images.
+        norm = batch_norm(self, "norm")
+        classify = nn.Dense(self.num_classes, precision=FULL, name="classifier")
+        if self.is_mutable_collection(BATCH_STATS):  # The norm learns from whole images.
             part_logits = classify(norm(described.sum(axis=1, keepdims=True))).repeat(self.num_parts, axis=1)
         else:  # It is then affine, so the logits split exactly.
             part_logits = classify(norm(self.num_parts * described))
@@ -83,8 +83,7 @@ class RegionHead(Head):
 
 def occurrences(maps: Maps) -> Float[Array, "batch parts"]:
     """The peak of each blurred map."""
-    if (side := maps.shape[1]) < _BLUR_SIDE:
-        raise UserError(f"Region grouping needs a grid of {_BLUR_SIDE} cells or more. Raise data.image_size.")
+    side = maps.shape[1]
     taps = np.exp(-0.5 * ((np.arange(_BLUR_SIDE) - _BLUR_SIDE // 2) / _BLUR_SIGMA) ** 2)
     shifts = [np.eye(side - _BLUR_SIDE + 1, side, offset) for offset in range(_BLUR_SIDE)]
     return resampling.resize(maps, np.average(shifts, axis=0, weights=taps)).max(axis=(1, 2))
@@ -99,17 +98,29 @@ def shaping(occurrences: Float[Array, "batch parts"]) -> Scalar:
 
 class RegionGrouping(Method):
     head_type = RegionHead
+    spans_batch = True
+    smallest_grid = _BLUR_SIDE
+    settings = {
+        "data.image_size": 448,
+        "data.augmentation": "crop",
+        "data.brightness": 0.1,
+        "model.backbone": "timm/resnet101.tv_in1k",
+        "model.backbone_mode": "full",
+        "model.backbone_output": "stage3",
+        "model.num_parts": 5,
+        "loss.shaping": 0.5,
+        "optimizer.name": "sgd",
+        "optimizer.schedule": "cosine",
+        "optimizer.l2": 5e-4,
+        "optimizer.clip_norm": 0,
+        "optimizer.rates.backbone": 5e-4,
+        "optimizer.rates.prototypes": 1e-2,
+        "train.epochs": 150,
+        "train.batch_size": 16,
+        "train.group_size": 1,
+    }
 
-    def head_group(self, name: str) -> str:
-        return "prototypes" if name.startswith("prototypes") else "classifier"
-
-    @property
-    def spans_batch(self) -> bool:
-        return True
-
-    def loss(self, params: Params, inputs: Inputs, labels: Array, draws: None, stage: Stage) -> Loss:
-        (tokens, *_), statistics = self.backbone_pass(params, inputs)
-        head = self.network.with_enlargement(1).head
-        outputs, head_statistics = with_batch_statistics(head, "head", params, tokens)
-        everywhere = jax.lax.all_gather(occurrences(outputs.maps[..., :-1]), BATCH_AXIS, tiled=True)
-        return self.weigh({"shaping": shaping(everywhere)}, outputs, labels, statistics | head_statistics)
+    def loss(self, params: Params, batch: Microbatch, stage: Stage) -> Loss:
+        loss = super().loss(params, batch, stage)
+        everywhere = jax.lax.all_gather(occurrences(loss.outputs.maps[..., :-1]), BATCH_AXIS, tiled=True)
+        return loss._replace(terms={"shaping": shaping(everywhere)})

@@ -5,11 +5,10 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from pdisco_jax.backbones.grids import Grid, Grids
+from pdisco_jax.backbones.base import Grid, Grids, Params
 from pdisco_jax.methods.base import Scalar, Stage
 from pdisco_jax.methods.baselines.protopnet import ProtoPNet, ProtoPNetHead
 from pdisco_jax.methods.head import FULL, Outputs, unit
-from pdisco_jax.methods.network import Params
 from pdisco_jax.methods.per_class import Prototypes, Similarities, cosines
 
 
@@ -24,12 +23,12 @@ class TesNetHead(ProtoPNetHead):
 
 
 def orthonormality(prototypes: Prototypes) -> Scalar:
-    products = jnp.matmul(prototypes, prototypes.mT, precision=FULL)
-    return jnp.abs(products - jnp.eye(products.shape[-1])).sum()
+    gram = jnp.matmul(prototypes, prototypes.mT, precision=FULL)
+    return jnp.abs(gram - jnp.eye(gram.shape[-1])).sum()
 
 
 def subspace_distance(prototypes: Prototypes) -> Scalar:
-    """Between every two classes' projection matrices, without building them."""
+    """The summed distance between every two classes' projection matrices, without building them."""
     overlaps = jnp.sum(jnp.einsum("akd,bld->abkl", prototypes, prototypes, precision=FULL) ** 2, axis=(2, 3))
     a, b = np.triu_indices(len(prototypes), 1)
     squares = overlaps.diagonal()[a] + overlaps.diagonal()[b] - 2 * overlaps[a, b]
@@ -38,6 +37,7 @@ def subspace_distance(prototypes: Prototypes) -> Scalar:
 
 class TesNet(ProtoPNet):
     head_type: ClassVar[type[ProtoPNetHead]] = TesNetHead
+    settings = {"loss.orthonormality": 1e-4, "loss.subspace": 1e-7, "train.epochs": 15}
 
     def constrain(self, trained: Params) -> Params:
         return trained | {"head/prototypes": unit(trained["head/prototypes"])}

@@ -1,7 +1,5 @@
 """Assigns tokens to parts, pools each part, and classifies by the parts."""
 
-from typing import ClassVar
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,9 +7,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from pdisco_jax.methods.head import FULL, Embeddings, Head, Maps, Outputs, closeness
 
+_MODULATION = ("modulation_scale", "modulation_bias")
+
 
 def pool(maps: Maps, tokens: Array) -> Embeddings:
-    """The divisor is the number of cells, not a map's mass."""
+    """Each part's weighted sum of tokens, divided by the number of patches and not by its mass."""
     return jnp.einsum("bhwk,bhwd->bkd", maps, tokens, precision=FULL) / (maps.shape[1] * maps.shape[2])
 
 
@@ -21,7 +21,9 @@ def _uniform_by_width(key: PRNGKeyArray, shape: tuple[int, int]) -> Array:
 
 
 class PartHead(Head):
-    takes_noise: ClassVar[bool] = True
+    takes_noise = True
+    no_weight_decay = tuple(f"head/{name}" for name in _MODULATION)
+    rate_groups = {"prototypes": "prototypes", **dict.fromkeys(_MODULATION, "modulation")}
 
     modulation: str = "layer_norm"  # "scale" is PDiscoNet's
     gumbel: bool = True  # whether it was trained with noise
@@ -38,12 +40,14 @@ class PartHead(Head):
         """`noise` is Gumbel(0, 1), and `dropout` is a factor for each part. Both are for training."""
         features = tokens.shape[-1]
         scores = self._score(tokens, noise)
-        maps = self._assign(scores)
-        embeddings = self._modulate(pool(maps, tokens))
+        embeddings = self._modulate(pool(self._assign(scores), tokens))
+        maps = self._assign(self.enlarged(scores))
+        if not self.num_classes:
+            return Outputs(maps, embeddings)
         parts = embeddings[:, :-1] if dropout is None else embeddings[:, :-1] * dropout[..., None]
         classifier = self.param("classifier", nn.initializers.normal(0.02), (features, self.num_classes))
         part_logits = jnp.matmul(parts, classifier, precision=FULL)
-        return Outputs(self._assign(self.enlarged(scores)), embeddings, part_logits, part_logits.mean(axis=1))
+        return Outputs(maps, embeddings, part_logits, part_logits.mean(axis=1))
 
     def _score(self, tokens: Array, noise: Maps | None) -> Maps:
         prototypes = self.param("prototypes", _uniform_by_width, (self.num_parts + 1, tokens.shape[-1]))

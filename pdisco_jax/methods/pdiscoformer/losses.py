@@ -44,7 +44,7 @@ def background(maps: Maps) -> Scalar:
 
 
 def entropy(maps: Maps) -> Scalar:
-    """Each cell belongs to one part."""
+    """Each patch belongs to one part."""
     return -jnp.sum(maps * jnp.log(jnp.maximum(maps, 1e-7)), axis=-1).mean()
 
 

@@ -21,12 +21,11 @@ class Warp(NamedTuple):
     scale: Float[Array, ""]
 
 
-def draw_warp(key: PRNGKeyArray, reach: float) -> Warp:
-    """`reach` is the largest shift, in pixels."""
+def draw_warp(key: PRNGKeyArray, max_shift: float) -> Warp:
     angle_key, shift_key, scale_key = jax.random.split(key, 3)
     return Warp(
         angle=jax.random.uniform(angle_key, minval=-90, maxval=90),
-        shift=jnp.round(jax.random.uniform(shift_key, (2,), minval=-reach, maxval=reach)),
+        shift=jnp.round(jax.random.uniform(shift_key, (2,), minval=-max_shift, maxval=max_shift)),
         scale=jax.random.uniform(scale_key, minval=0.8, maxval=1.4),
     )
 
@@ -39,14 +38,10 @@ def warp_image(image: Square, warp: Warp) -> Square:
     right, down = jnp.split(source - corner, 2, axis=-1)
     # Gathers are slow on a TPU, so each pixel's four neighbours are laid side by side and read at once.
     padded = jnp.pad(image, ((1, 1), (1, 1), (0, 0)))
-    neighbours = jnp.concatenate(
-        [padded[:-1, :-1], padded[:-1, 1:], padded[1:, :-1], padded[1:, 1:]], axis=-1
-    )
+    neighbours = jnp.dstack([padded[:-1, :-1], padded[:-1, 1:], padded[1:, :-1], padded[1:, 1:]])
     top_left, top_right, bottom_left, bottom_right = jnp.split(_read(neighbours, corner + 1), 4, axis=-1)
-    top, bottom = (
-        top_left + right * (top_right - top_left),
-        bottom_left + right * (bottom_right - bottom_left),
-    )
+    top = top_left + right * (top_right - top_left)
+    bottom = bottom_left + right * (bottom_right - bottom_left)
     return top + down * (bottom - top)
 
 

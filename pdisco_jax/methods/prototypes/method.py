@@ -10,87 +10,134 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 from ml_collections import ConfigDict
 
-from pdisco_jax import backbones
-from pdisco_jax.backbones.grids import Features, Grid
-from pdisco_jax.errors import UserError
-from pdisco_jax.methods.base import UNLEARNT, Loss, Method, Stage, Task
-from pdisco_jax.methods.head import FULL, unit
-from pdisco_jax.methods.network import Inputs, Params, variables
-from pdisco_jax.methods.part_clusters import cluster_parts
-from pdisco_jax.methods.per_class import cosines
+from pdisco_jax.backbones.base import Features, Grid, Params, Spec
+from pdisco_jax.config import Setting
+from pdisco_jax.discovery.part_clusters import cluster_parts
+from pdisco_jax.discovery.sample import Sample
+from pdisco_jax.methods.base import (
+    Loss,
+    Microbatch,
+    Reasons,
+    Sampler,
+    Stage,
+    Task,
+    because,
+)
+from pdisco_jax.methods.head import FULL, Head, unit
+from pdisco_jax.methods.network import backbone_variables
+from pdisco_jax.methods.per_class import PerClassMethod, cosines
 from pdisco_jax.methods.prototypes import clustering, foreground
 from pdisco_jax.methods.prototypes.head import PrototypeHead
-from pdisco_jax.methods.sample import Sample
+from pdisco_jax.runtime.errors import UserError
 
-_OBJECT = "training/object"  # the weights and the bias that tell a frozen token of the object
+_OBJECT = "training/object"  # a linear probe for the foreground: its weights, then its bias
 
 
-class PartPrototypes(Method):
+class PartPrototypes(PerClassMethod):
     head_type = PrototypeHead
+    spans_batch = True
+    settings = {
+        "model.inserted_blocks": 1,
+        "model.start": Setting("random", ("random", "clustered")),
+        "model.temperature": Setting(0.2, positive=True),
+        "model.foreground": Setting("principal", ("principal", "rollout", "papr", "none", "clustered")),
+        "model.guide": Setting("", free=True, is_backbone=True),
+        "model.concepts": False,
+        "loss.contrast": 0.8,
+        "loss.concepts": 1.0,
+        "optimizer.schedule": "constant",
+        "optimizer.restarts": True,
+        "optimizer.reference_batch": 128,
+        "optimizer.rates.classifier": 1e-6,
+        "train.first_epochs": 1,
+        "train.epochs": 5,
+    }
+    variants = {
+        # See docs/prototypes.md.
+        "fast": {
+            "data.cached_views": 4,
+            "data.passes": 2,
+            "model.start": "clustered",
+            "model.enlargement": 4,
+            "optimizer.rates.backbone": 1e-3,
+            "optimizer.reference_batch": 32,
+            "optimizer.restarts": False,
+            "optimizer.schedule": "cosine",
+            "train.batch_size": 32,
+            "train.first_epochs": 3,
+            "train.epochs": 4,
+        },
+        # The supplement's Table 3.
+        "no_foreground": {"model.foreground": "none"},
+        "papr": {"model.foreground": "papr", "model.guide": "timm/resnet18.tv_in1k"},
+        "rollout": {"model.foreground": "rollout"},
+        "concepts": {"model.concepts": True, "optimizer.rates.classifier": 1e-2},
+    }
 
-    def __init__(self, config: ConfigDict, backbone: backbones.Module, task: Task) -> None:
-        if not isinstance(backbone, backbones.ViT):
-            raise UserError("Part prototypes need a DINOv2 backbone. Change model.backbone.")
-        if config.model.foreground == "papr" and not isinstance(task.guide, backbones.ResNetSpec):
+    def __init__(self, config: ConfigDict, spec: Spec, task: Task) -> None:
+        if not spec.has_class_token:
+            raise UserError("Part prototypes need a ViT as model.backbone.")
+        if config.model.foreground == "papr" and task.backbones.get("guide", spec).has_class_token:
             raise UserError("PaPr needs a ResNet as model.guide. The variant `papr` names one.")
+        super().__init__(config, spec, task)
+
+    @classmethod
+    def check(cls, config: ConfigDict) -> None:
         if config.model.foreground == "clustered" and config.model.start != "clustered":
             raise UserError("model.foreground=clustered needs model.start=clustered.")
-        super().__init__(config, backbone, task)
 
-    def head_settings(self) -> dict[str, Any]:
-        return {"temperature": self.config.model.temperature, "concepts": tuple(self._concepts)}
+    @classmethod
+    def unused_settings(cls, config: ConfigDict) -> Reasons:
+        yield from super().unused_settings(config)
+        if config.model.foreground != "papr":
+            yield from because("only model.foreground=papr reads it", "model.guide")
 
-    def head_group(self, name: str) -> str:
-        return UNLEARNT if name == "prototypes" else "classifier"
+    def make_head(self, **fields: Any) -> Head:
+        return super().make_head(concepts=tuple(self._concepts), **fields)
 
-    def parameter_group(self, name: str) -> str | None:
-        return UNLEARNT if name == _OBJECT else super().parameter_group(name)
+    def init(self, key: PRNGKeyArray, sample: Sampler = None) -> Params:
+        params, model = super().init(key), self.config.model
+        if model.foreground == "clustered":
+            params[_OBJECT] = np.zeros(self.network.backbone.spec.width + 1, np.float32)
+        return params | (self._clustered(sample()) if sample and model.start == "clustered" else {})
 
-    def random_start(self, key: PRNGKeyArray) -> Params:
-        unset = {_OBJECT: np.zeros(self.network.backbone.spec.width + 1, np.float32)}
-        return super().random_start(key) | (unset if self.config.model.foreground == "clustered" else {})
-
-    def clustered_start(self, sample: Sample) -> Params:
-        """Every class starts from the same parts, so that a prototype's number means the same in all."""
+    def _clustered(self, sample: Sample) -> Params:
+        """The same K parts for every class, so that a prototype's number means the same in all."""
         head, width = self.network.head, sample.tokens.shape[-1]
         parts = cluster_parts(sample, head.num_parts, self.config.seed)
         means = np.stack([sample.tokens[parts == part].sum(axis=0) for part in range(head.num_parts)])
         background = np.random.default_rng(self.config.seed).normal(0, 0.02, (1, head.num_parts, width))
         shared = np.tile(unit(jnp.asarray(means)), (head.num_classes, 1, 1))
-        start = {"head/prototypes": np.concatenate([shared, background], dtype=np.float32)}
+        params = {"head/prototypes": np.concatenate([shared, background], dtype=np.float32)}
         if self.config.model.foreground == "clustered":
             elsewhere, inside = np.column_stack(sample.discriminant(parts < head.num_parts, 2))
-            start[_OBJECT] = (inside - elsewhere).astype(np.float32)
-        return start
+            params[_OBJECT] = (inside - elsewhere).astype(np.float32)
+        return params
 
     def stages(self) -> list[Stage]:
         train = self.config.train
         return [Stage("clustering", train.first_epochs, groups=()), Stage("fitting", train.epochs)]
 
-    @property
-    def spans_batch(self) -> bool:
-        return True
-
-    def loss(self, params: Params, inputs: Inputs, labels: Array, draws: None, stage: Stage) -> Loss:
-        network, prototypes = self.network.with_enlargement(1), params["head/prototypes"]
-        features = inputs if isinstance(inputs, dict) else self.encode(params, inputs, None)
+    def loss(self, params: Params, batch: Microbatch, stage: Stage) -> Loss:
+        network, prototypes, (inputs, labels, *_) = self.network, params["head/prototypes"], batch
+        assert labels is not None
+        features = inputs if isinstance(inputs, dict) else self.encode(params, inputs, batch.key)
         tokens, frozen, _ = network.grids(params, features)
         frozen = jax.lax.stop_gradient(frozen)
         if stage.name == "clustering":
             tokens = frozen  # The last inserted block is still the identity, so it need not run.
 
-        patches = clustering.Patches(
-            labels, self.find_foreground(params, frozen, features), network.head.num_classes
-        )
+        mask = self.find_foreground(params, frozen, features)
+        patches = clustering.Patches(labels, mask, network.head.num_classes)
         similarities = cosines(tokens, prototypes)
         assigned = clustering.assign(similarities, patches)
-        outputs = network.read_out(params, tokens, labels)
+        outputs = network.apply_head(params, tokens, labels)
         terms = {"contrast": clustering.contrast(similarities, assigned, patches)}
         if self._concepts:
             targets = jnp.array(list(self._concepts.values()), float).T[labels]
             terms["concepts"] = optax.sigmoid_binary_cross_entropy(outputs.concepts, targets).mean()
         moved = {"head/prototypes": clustering.updated(prototypes, frozen, assigned, patches)}
-        return self.weigh(terms, outputs, labels, moved if stage.name == "clustering" else {})
+        return Loss(outputs, terms, moved if stage.name == "clustering" else {})
 
     def find_foreground(self, params: Params, frozen: Grid, features: Features) -> foreground.Mask:
         choice = self.config.model.foreground
@@ -102,18 +149,14 @@ class PartPrototypes(Method):
             return jnp.ones(frozen.shape[:-1], bool)
         return foreground.most_salient(jax.lax.stop_gradient(features[choice]))
 
-    @property
-    def extras(self) -> str:
-        return self.config.model.foreground if self.config.model.foreground in ("papr", "rollout") else ""
-
-    def encode(self, params: Params, images: Array, keys: PRNGKeyArray | None) -> Features:
-        network = self.network
-        features = network.features(params, images, rollout=self.extras == "rollout")
-        if self.extras == "papr" and self.task.guide:
-            guide = self.task.guide.module(network.backbone.compute)
-            seen = network.over_images(functools.partial(guide.features, variables("guide", params)), images)
-            features["papr"] = foreground.papr_saliency(seen["tokens"], network.backbone.spec.grid)
-        return features
+    def extra_features(self, params: Params, images: Array, keys: PRNGKeyArray) -> Features:
+        network, choice = self.network, self.config.model.foreground
+        if choice != "papr":
+            return network.features(params, images, rollout=True) if choice == "rollout" else {}
+        guide = self.task.backbones["guide"].module(network.backbone.compute)
+        variables = backbone_variables(guide.spec, params, "guide")
+        tokens = network.chunked(functools.partial(guide.features, variables), images)["tokens"]
+        return {"papr": foreground.papr_saliency(tokens, network.backbone.spec.grid)}
 
     @functools.cached_property
     def _concepts(self) -> dict[str, np.ndarray]:
@@ -121,9 +164,7 @@ class PartPrototypes(Method):
         if not self.config.model.concepts:
             return {}
         names = self.task.class_names
-        table = {
-            concept: np.isin(names, list(holders)) for concept, holders in self.task.read_concepts().items()
-        }
+        table = {key: np.isin(names, list(holders)) for key, holders in self.task.read_concepts().items()}
         if not (telling := {concept: row for concept, row in table.items() if 0 < row.sum() < len(names)}):
             raise UserError(
                 "model.concepts needs class attributes, which this data lacks. "

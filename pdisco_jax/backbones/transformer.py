@@ -1,0 +1,101 @@
+"""The transformer block."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
+
+from pdisco_jax.backbones.attention import KERNELS, precision_for
+from pdisco_jax.backbones.compute import Compute
+
+Tokens = Float[Array, "batch tokens width"]
+
+# In its two-pass form, a GPU computes a norm in one kernel.
+LayerNorm = functools.partial(nn.LayerNorm, epsilon=1e-6, use_fast_variance=False)
+
+
+class Dense(nn.Module):
+    """With `splits`, it gives that many outputs from separate matmuls, which saves copying them apart."""
+
+    outputs: int
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Array, splits: int = 1) -> Any:
+        dtype = jnp.dtype(self.compute.precision)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.outputs))
+        bias = self.param("bias", nn.initializers.zeros, (self.outputs,))
+
+        def matmul(kernel: Array, bias: Array) -> Array:
+            rows, kernel, bias = (value.astype(dtype) for value in (x, kernel, bias))
+            return jnp.matmul(rows, kernel, precision=precision_for(dtype)) + bias
+
+        if splits == 1:
+            return matmul(kernel, bias)
+        if self.compute.chunked:  # Few rows: copying the kernel apart would cost more.
+            return jnp.split(matmul(kernel, bias), splits, axis=-1)
+        return list(map(matmul, jnp.split(kernel, splits, axis=-1), jnp.split(bias, splits)))
+
+
+@jax.checkpoint  # Keeps the input alone for the backward pass.
+def _exact_gelu(x: Array) -> Array:
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
+@jax.custom_jvp
+def _rounded_gelu(x: Array) -> Array:
+    """The tanh form, which cuBLAS computes inside the matmul before. It is within 5e-4 of the exact one."""
+    return jax.nn.gelu(x)
+
+
+@_rounded_gelu.defjvp
+def _rounded_gelu_slope(inputs: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
+    wide = jax.checkpoint(lambda x: jax.nn.gelu(x.astype(jnp.float32)).astype(x.dtype))
+    return _rounded_gelu(*inputs), jax.jvp(wide, inputs, changes)[1]
+
+
+def _activate(x: Array, swiglu: bool) -> Array:
+    if swiglu:
+        gate, value = jnp.split(x, 2, axis=-1)
+        return nn.silu(gate) * value
+    return _exact_gelu(x) if x.dtype == jnp.float32 else _rounded_gelu(x)
+
+
+class Block(nn.Module):
+    """Matmuls run in the chosen precision. The residual stream and the norms stay in float32."""
+
+    spec: Any
+    compute: Compute
+    gives_keys: bool = False
+
+    @nn.compact
+    def __call__(self, stream: Tokens) -> Tokens:
+        spec, dense = self.spec, functools.partial(Dense, compute=self.compute)
+        layer_scale = functools.partial(self.param, init_fn=nn.initializers.ones, shape=(spec.width,))
+        x = stream.reshape(-1, spec.width)  # XLA fuses more into a matmul whose result is not reshaped
+
+        qkv = dense(3 * spec.width, name="qkv")(LayerNorm(name="attention_norm")(x), splits=3)
+        query, key, value = (piece.reshape(*stream.shape[:2], spec.heads, spec.head_size) for piece in qkv)
+        self.sow("intermediates", "query_and_key", (query, key))
+        attended = KERNELS[self.compute.attention](query, key, value).reshape(x.shape)
+        update = dense(spec.width, name="projection")(attended)
+        x += layer_scale("attention_gain") * update
+
+        x = checkpoint_name(x, "kept")
+        mlp_in = dense(spec.mlp_width * (2 if spec.swiglu else 1), name="mlp_in")
+        hidden = checkpoint_name(mlp_in(LayerNorm(name="mlp_norm")(x)), "kept")
+        update = dense(spec.width, name="mlp_out")(_activate(hidden, spec.swiglu))
+        x += layer_scale("mlp_gain") * update
+        return key.reshape(stream.shape).astype(x.dtype) if self.gives_keys else x.reshape(stream.shape)
+
+
+def block_type(compute: Compute) -> type[Block]:
+    if compute.remat:
+        return nn.remat(Block)
+    if compute.chunked:
+        return nn.remat(Block, policy=jax.checkpoint_policies.save_only_these_names("kept"))
+    return Block

@@ -1,0 +1,84 @@
+"""A data set from what a Python program holds: paths, PIL images or arrays."""
+
+import dataclasses
+import functools
+import io
+import os
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.photos import Photo, Source, as_image, as_shown, settled
+from pdisco_jax.data.sources import open_dataset
+from pdisco_jax.data.true_masks import read_mask
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import as_path
+
+
+def dataset(
+    images: Iterable[Source] | str | os.PathLike,
+    labels: Iterable | None = None,
+    masks: Iterable | None = None,
+) -> Dataset:
+    """Data for `train` and `evaluate`.
+
+    Args:
+      images: paths, PIL images or uint8 arrays of shape [height, width, 3]; or a folder in any known layout.
+      labels: each image's class, as a name or a whole number. With none, a model learns parts alone.
+      masks: each image's true mask, as a path, a PIL image or an array of integers, in which 0 is the
+        background. They are scored, and never learnt from.
+    """
+    if isinstance(images, str | os.PathLike):
+        if labels is not None or masks is not None:
+            raise UserError("A folder brings its own labels and masks. To give yours, list the photos.")
+        return open_dataset(os.fspath(images))
+    if getattr(images, "shape", ())[2:] == (3,):
+        raise UserError("This array is one image. Give a list, or an array of [images, height, width, 3].")
+    if not (photos := [_photo(index, image) for index, image in enumerate(images)]):
+        raise UserError("There are no images.")
+    examples, names = [Example(photo.origin, None, photo) for photo in photos], tuple[str, ...]()
+    if labels is not None:
+        names, numbers = _classes(_one_each(labels, "labels", len(photos)))
+        examples = [dataclasses.replace(x, label=n) for x, n in zip(examples, numbers, strict=True)]
+    if masks is not None:
+        pairs = zip(examples, _one_each(masks, "masks", len(photos)), strict=True)
+        examples = [dataclasses.replace(x, mask=functools.partial(read_mask, y, x.name)) for x, y in pairs]
+    return Dataset("in-memory", names, examples, is_split=False)
+
+
+def as_dataset(data: Any) -> Dataset:
+    return data if isinstance(data, Dataset) else dataset(data)
+
+
+def _photo(index: int, source: Source) -> Photo:
+    if isinstance(source, str | os.PathLike):
+        if not (path := as_path(source)).is_file():
+            raise UserError(f"There is no photo {path}.")
+        return Photo.at(path)
+    as_image(source)  # refuses a wrong array now, and not in the middle of a run
+    return Photo(f"image {index}", functools.partial(_encoded, settled(source)))
+
+
+def _encoded(source: Source) -> bytes:
+    as_shown(as_image(source), "An image").save(file := io.BytesIO(), "PPM")
+    return file.getvalue()
+
+
+def _one_each(values: Iterable, kind: str, count: int) -> list:
+    listed = [values] if isinstance(values, str | os.PathLike) else list(values)
+    if len(listed) != count:
+        raise UserError(f"There are {count} images and {len(listed)} {kind}. Give one for each image.")
+    return listed
+
+
+def _classes(labels: list) -> tuple[tuple[str, ...], list[int]]:
+    """The classes' names in order, and each label's place among them."""
+    values = [x if isinstance(x, str) else np.asarray(x).tolist() for x in labels]
+    if wrong := [x for x in values if not isinstance(x, str if isinstance(values[0], str) else int)]:
+        raise UserError(f"A label is {wrong[0]!r:.40}. Give each image a name, or each a whole number.")
+    values = [unicodedata.normalize("NFC", x) if isinstance(x, str) else x for x in values]
+    classes, numbers = np.unique(values, return_inverse=True)
+    return tuple(map(str, classes)), numbers.tolist()

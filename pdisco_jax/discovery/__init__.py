@@ -1,0 +1,1 @@
+"""Foregrounds and parts found from features alone, with no labels and no I/O."""

@@ -1,0 +1,1 @@
+"""Forward passes without gradients: the feature cache, prediction and evaluation."""

@@ -1,0 +1,171 @@
+"""Gathers every metric that a split's annotations allow."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import Array
+
+from pdisco_jax.backbones.base import Params
+from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.pipeline import Batch
+from pdisco_jax.inference.forward import Forward, ForwardOutputs
+from pdisco_jax.inference.predictor import Predictor
+from pdisco_jax.masks.pixels import label_pixels
+from pdisco_jax.methods.head import Outputs
+from pdisco_jax.metrics import activations as peaks
+from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
+from pdisco_jax.metrics.classification import Accuracy, ConceptAccuracy
+from pdisco_jax.metrics.entropy import MapEntropy
+from pdisco_jax.metrics.keypoints import Landmarks
+from pdisco_jax.metrics.photo_masks import PhotoMasks
+from pdisco_jax.metrics.state import State, total
+from pdisco_jax.runtime import hosts
+from pdisco_jax.runtime.devices import REPLICATED
+from pdisco_jax.runtime.progress import prefetch, progress_bar, with_progress
+
+log = logging.getLogger(__name__)
+
+Watch = Callable[[Outputs], None]
+
+_NEEDS = {
+    "keypoints": ("nmi", "ari", "keypoint_error", "consistency", "stability"),
+    "boxes": ("keypoint_error",),
+    "masks": ("foreground_iou", "background_iou", "comprehensiveness"),
+}
+
+
+class Evaluator:
+    def __init__(self, forward: Forward, dataset: Dataset) -> None:
+        self.forward, self._network, self.dataset = forward, forward.network, dataset
+        self._concepts = dataset.concept_table(self._network.head.concepts)
+        replicated = NamedSharding(forward.mesh, REPLICATED)
+        self._measure = jax.jit(self._states, out_shardings=replicated)
+        self._locate = jax.jit(self._landmarks, out_shardings=replicated)
+
+    def evaluate(
+        self, params: Params, split: str, watch: Watch | None = None, brief: bool = False
+    ) -> dict[str, Any]:
+        """`watch` is shown each batch's outputs, in order. `brief` leaves out what needs further passes."""
+        forward, examples = self.forward, self.dataset.split(split)
+        noisy = needs_noise(examples) and forward.protocol == "default" and not brief
+        batches = forward.run(params, examples, split, noisy=noisy)
+        results = ((clean.predicted, self._measure(clean, other, batch)) for batch, clean, other in batches)
+
+        def watched() -> Iterator[dict[str, State]]:
+            for outputs, states in prefetch(results):
+                if watch:
+                    watch(hosts.gather(outputs))
+                yield states
+
+        states = total(with_progress(watched(), f"Scoring {split}", len(examples), forward.batch_size))
+        landmarks = states.pop("landmarks", None)
+        scores: dict[str, Any] = {name: x for state in states.values() for name, x in state.compute().items()}
+        if landmarks is not None and self.dataset.train and not brief:
+            scores |= landmarks.error(landmarks if split == "train" else self._training_landmarks(params))
+        if not brief:
+            _say_what_is_missing(examples[0], scores)
+        return scores | {
+            "images": len(examples),
+            "protocol": forward.protocol,
+            **({"seed": forward.seed} if forward.protocol == "published" or noisy else {}),
+            "split": split,
+            "image_size": self._network.view.size,
+            "framing": self._network.framing,
+            "enlargement": self._network.head.enlargement,
+            "precision": self._network.backbone.compute.precision,
+        }
+
+    def _training_landmarks(self, params: Params) -> Landmarks:
+        """The training split's centroids and keypoints, which the keypoint error is fitted on."""
+        examples = [example.without_annotations(keep_keypoints=True) for example in self.dataset.train]
+        results = self.forward.run(params, examples, "train", logits=False)
+        states = prefetch(self._locate(clean.predicted, batch) for batch, clean, _ in results)
+        batches = with_progress(states, "Scoring train", len(examples), self.forward.batch_size)
+        return total(batches)["landmarks"]
+
+    def _landmarks(self, outputs: Outputs, batch: Batch) -> dict[str, State]:
+        keypoints, size = batch["keypoints"], self._network.view.size
+        return {"landmarks": Landmarks.of(outputs.maps, keypoints, batch["box"], size, batch["valid"])}
+
+    def _states(self, clean: ForwardOutputs, noisy: ForwardOutputs | None, batch: Batch) -> dict[str, State]:
+        """Only the four scores of activations are told the true class, as their definition asks."""
+        outputs, labels, valid = clean.predicted, batch.get("label"), batch["valid"]
+        size, parts = (self._network.view.size,) * 2, self._network.head.num_parts
+        found = label_pixels(outputs.maps, size)
+        states: dict[str, State] = {}
+        if labels is not None and outputs.logits is not None:
+            states["accuracy"] = Accuracy.of(outputs.logits, labels, valid)
+        if labels is not None and self._concepts is not None and outputs.concepts is not None:
+            present = jnp.asarray(self._concepts)[labels]
+            states["concepts"] = ConceptAccuracy.of(outputs.concepts, present, valid)
+        states["entropy"] = MapEntropy.of(outputs.maps, valid)
+        if "keypoints" in batch:
+            states["agreement"] = Agreement.at_keypoints(found, batch["keypoints"], parts, valid)
+        if "box" in batch:
+            states |= self._landmarks(outputs, batch)
+        if "part_labels" in batch:
+            categories = self.dataset.num_part_labels
+            states["agreement"] = Agreement.on_masks(found, batch["part_labels"], parts, categories, valid)
+        if "foreground" in batch:  # The authors align the corners for this score alone.
+            aligned = label_pixels(outputs.maps, size, align_corners=True)
+            states["foreground"] = ForegroundIoU.of(aligned, batch["foreground"], valid)
+        if self.forward.protocol == "default":
+            states |= self._activation_states(clean, noisy, batch)
+        return states
+
+    def _activation_states(
+        self, clean: ForwardOutputs, noisy: ForwardOutputs | None, batch: Batch
+    ) -> dict[str, State]:
+        activations, valid = self._activations(clean), batch["valid"]
+        states: dict[str, State] = {}
+        if "keypoints" in batch:
+            hit = functools.partial(
+                peaks.keypoints_hit, keypoints=batch["keypoints"], size=self._network.view.size
+            )
+            labels, classes = batch.get("label", 0), len(self.dataset.class_names) or 1
+            is_class = jax.nn.one_hot(labels, classes, dtype=bool) & valid[:, None]
+            states["consistency"] = peaks.Consistency.of(
+                hits := hit(activations), batch["keypoints"], is_class
+            )
+            if noisy:
+                states["stability"] = peaks.Stability.of(hits, hit(self._activations(noisy)), is_class)
+        if self._network.head.num_parts > 1:
+            states["distinctiveness"] = peaks.Distinctiveness.of(activations, valid)
+        if "foreground" in batch:
+            states["comprehensiveness"] = peaks.Comprehensiveness.of(activations, batch["foreground"], valid)
+        return states
+
+    def _activations(self, clean: ForwardOutputs) -> Array:
+        """A head with no activations of its own gives its parts' maps, averaged over each patch."""
+        if (outputs := clean.scored).activations is not None:
+            return outputs.activations
+        grid, times = self._network.backbone.spec.grid, self._network.head.enlargement
+        parts = outputs.maps[..., :-1]
+        return parts.reshape(-1, grid, times, grid, times, parts.shape[-1]).mean(axis=(2, 4))
+
+
+def score_whole_photos(model: Predictor, examples: Sequence[Example]) -> dict[str, Any]:
+    """The scores of the masks that `predict` gives, for the examples that have the user's own."""
+    if not (masked := [(example, example.mask) for example in examples if example.mask]):
+        return {}
+    found = (photo.mask() for photo in model.outputs([example.image for example, _ in masked], whole=True))
+    photos = ((x.name, np.asarray(mask), read()) for (x, read), mask in zip(masked, found, strict=True))
+    return PhotoMasks(progress_bar(photos, "Scoring masks", len(masked), "photo", leave=False)).compute()
+
+
+def needs_noise(examples: Sequence[Example]) -> bool:
+    """Whether stability, which takes a pass under noise, can be scored: it needs keypoints."""
+    return bool(examples) and examples[0].keypoints is not None
+
+
+def _say_what_is_missing(example: Example, scores: dict[str, Any]) -> None:
+    boxes = example.box if example.keypoints is not None else "not needed"
+    for kind, given in zip(_NEEDS, (example.keypoints, boxes, example.foreground), strict=True):
+        if given is None and not example.mask and (missing := [x for x in _NEEDS[kind] if x not in scores]):
+            log.info("Not scored, since the data has no %s: %s.", kind, ", ".join(missing))

@@ -1,0 +1,38 @@
+"""A model as StableHLO, weights included, which runs with JAX alone."""
+
+import jax
+import numpy as np
+from etils import epath
+from jaxtyping import Array
+
+from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import atomically, refuse_existing, write_json
+from pdisco_jax.weights.model import Model
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+_MAX_BYTES = 2 * 10**9  # a FlatBuffer holds 2 GiB
+
+
+def export(model: Model, destination: epath.Path, precision: str = "float32") -> None:
+    """Also writes the class names and the image size to `destination` plus `.json`."""
+    if destination.is_dir():
+        raise UserError(f"{destination} is a folder. Name a file in it.")
+    notes = destination.with_name(f"{destination.name}.json")
+    refuse_existing(destination, notes)
+    network, side = model.network(Compute(precision)), model.backbone.image_size
+    params = network.cast_for_matmuls(model.params)
+    if (size := sum(x.nbytes for x in params.values())) > _MAX_BYTES:
+        raise UserError(f"The weights take {size / 1e9:.1f} GB, and an exported file holds 2 GB at most.")
+
+    def predict(pixels: Array) -> dict[str, Array]:
+        outputs = network.on_pixels(params, pixels)
+        named = {"part_maps": outputs.maps}
+        if outputs.logits is not None:
+            named |= {"probabilities": jax.nn.softmax(outputs.logits), "part_logits": outputs.part_logits}
+        return named
+
+    pixels = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), side, side, 3), np.uint8)
+    with atomically(destination) as draft:
+        draft.write_bytes(jax.export.export(jax.jit(predict), platforms=PLATFORMS)(pixels).serialize())
+        write_json(notes, {"image_size": side, "framing": model.framing, "class_names": model.class_names})

@@ -1,0 +1,1 @@
+"""From part maps to pixel masks. Predictions, reports and scores all get theirs here."""

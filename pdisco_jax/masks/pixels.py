@@ -1,0 +1,43 @@
+"""Gives each pixel its part: 0 is the background, and the parts count from 1."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from PIL import Image
+
+from pdisco_jax.masks.colours import part_colours
+from pdisco_jax.runtime import resampling
+
+FINEST = 1024  # pixels on the longer side. Maps hold no finer detail.
+
+
+def label_pixels(maps: Any, size: tuple[int, int], align_corners: bool = False) -> Any:
+    """Masks of this width and height, from NumPy or JAX maps of shape [..., rows, columns, K + 1]."""
+    arrays, (*_, rows, columns, channels) = maps.__array_namespace__(), maps.shape
+    down = resampling.bilinear(rows, size[1], align_corners)
+    across = resampling.bilinear(columns, size[0], align_corners)
+    with jax.default_matmul_precision("highest"):
+        strengths = down @ arrays.moveaxis(maps, -1, -3) @ across.T
+    # In NumPy, two maxima over a leading axis are several times faster than an argmax. The first wins a tie.
+    ranks = np.arange(channels - 1, -1, -1, dtype=np.uint8)[:, None, None]
+    best = ((strengths == strengths.max(axis=-3, keepdims=True)) * ranks).max(axis=-3)
+    return (best > 0) * (np.uint8(channels - 1) - best + 1)
+
+
+def photo_mask(maps: Float[np.ndarray, "rows columns channels"], size: tuple[int, int]) -> Image.Image:
+    """An indexed image, in the parts' colours, for a photo of this width and height."""
+    # Only the parts that win a patch are enlarged, so the cost does not grow with K.
+    shown = np.union1d(maps.argmax(-1), maps.shape[-1] - 1)
+    among_shown = label_pixels(maps[..., shown], fitted(size, FINEST))
+    numbers = np.append(0, shown[:-1] + 1).astype(np.uint8)[among_shown]
+    mask = Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST)
+    mask.putpalette(bytes(3) + part_colours(maps.shape[-1] - 1).tobytes())
+    return mask
+
+
+def fitted(size: tuple[int, int], longest: int) -> tuple[int, int]:
+    """The size, shrunk if its longer side exceeds `longest`."""
+    scale = min(longest / max(size), 1)
+    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)

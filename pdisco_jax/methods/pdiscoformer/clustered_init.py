@@ -1,0 +1,27 @@
+"""Clustered initialisation: prototypes that find parts before any gradient step."""
+
+import numpy as np
+from jaxtyping import Float
+
+from pdisco_jax.discovery.part_clusters import cluster_parts
+from pdisco_jax.discovery.sample import Sample
+
+_SHARPNESS = 0.5  # of the discriminant's logits
+
+
+def clustered_prototypes(sample: Sample, num_parts: int, seed: int) -> Float[np.ndarray, "channels width"]:
+    slopes, biases = sample.discriminant(cluster_parts(sample, num_parts, seed), num_parts + 1)
+    return as_prototypes(_SHARPNESS * slopes, _SHARPNESS * biases)
+
+
+def as_prototypes(
+    slopes: Float[np.ndarray, "channels width"], biases: Float[np.ndarray, " channels"]
+) -> Float[np.ndarray, "channels width"]:
+    """Prototypes whose 2 p·z - |p|² gives the same softmax as the logits w·z + b.
+
+    Take p = w / 2 + m. The shared m drops out of the softmax, and the biases fix it.
+    """
+    slopes = slopes - slopes.mean(axis=0)
+    targets = -biases - np.sum(slopes**2, axis=1) / 4
+    shift = np.linalg.lstsq(slopes, targets - targets.mean(), rcond=1e-9)[0]
+    return (slopes / 2 + shift).astype(np.float32)

@@ -1,0 +1,1 @@
+"""Devices, hosts, files and errors. Nothing here knows of parts."""

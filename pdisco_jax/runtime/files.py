@@ -1,0 +1,116 @@
+"""Where the cache is, and how to write so that a failure leaves nothing half done."""
+
+import contextlib
+import json
+import os
+import pathlib
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+import platformdirs
+from etils import epath
+
+from pdisco_jax.runtime.buckets import in_bucket, upload
+from pdisco_jax.runtime.errors import UserError
+
+_MAX_JSON_BYTES = 10**9
+_OUTPUT_MARK = ".pdisco_output"
+
+
+def as_path(path: epath.PathLike) -> epath.Path:
+    """Expands `~`, which a shell leaves alone in `--flag=~/folder`."""
+    if re.match(r"(?!gs://[^/])\w+://", os.fspath(path)):
+        raise UserError(f"Cannot open {path}. Give a path on this machine, or one like gs://BUCKET/FOLDER.")
+    return epath.Path(path).expanduser()
+
+
+def absolute(path: epath.Path) -> epath.Path:
+    """epath's `resolve` takes gs://bucket for a relative path."""
+    return path if in_bucket(path) else path.resolve()
+
+
+def cache_dir() -> pathlib.Path:
+    chosen = os.environ.get("PDISCO_CACHE") or platformdirs.user_cache_dir("pdisco_jax")
+    return pathlib.Path(chosen).expanduser()
+
+
+@contextlib.contextmanager
+def atomically(destination: epath.Path, locked: bool = False) -> Iterator[epath.Path]:
+    """Yields a local path for a file or folder, which becomes `destination` if the block succeeds.
+
+    `remove_dead_drafts` leaves a `locked` draft alone for as long as its process lives.
+    """
+    if in_bucket(destination):
+        with tempfile.TemporaryDirectory() as folder:
+            yield (draft := epath.Path(folder) / destination.name)
+            upload(draft, destination)
+        return
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    draft = destination.parent / f".{destination.name}.{uuid.uuid4().hex[:8]}.partial"
+    with _lock_on(draft) if locked else contextlib.nullcontext():
+        try:
+            yield draft
+            draft.replace(destination)
+        finally:
+            _remove(draft)
+
+
+def remove_dead_drafts(folder: epath.Path) -> None:
+    """Deletes the drafts that killed processes left in `atomically`."""
+    for draft in [entry for entry in folder.iterdir() if entry.match(".*.partial")]:
+        with contextlib.suppress(filelock.Timeout), _lock_on(draft):
+            _remove(draft)
+
+
+@contextlib.contextmanager
+def _lock_on(draft: epath.Path) -> Iterator[None]:
+    lock = draft.with_suffix(".lock")
+    with filelock.FileLock(lock, blocking=False):
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+def _remove(path: epath.Path) -> None:
+    path.rmtree() if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def mark_as_output(folder: epath.Path) -> None:
+    """Marks a folder so that the pictures in it are never taken for the user's photos."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _OUTPUT_MARK).write_text("pdisco_jax wrote this folder, and does not search it for photos.\n")
+
+
+def is_output(folder: epath.Path) -> bool:
+    return (folder / _OUTPUT_MARK).exists()
+
+
+def refuse_existing(*destinations: epath.Path) -> None:
+    for path in destinations:
+        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+            raise UserError(f"{path} exists already. Remove it, or give another name.")
+
+
+def read_annotations(path: epath.Path, limit: int) -> bytes:
+    if (size := path.stat().length) > limit:
+        raise UserError(
+            f"{path} has {size / 1e6:,.0f} MB, and the limit is {limit / 1e6:,.0f}. Is it the right file?"
+        )
+    return path.read_bytes()
+
+
+def read_json(path: epath.Path) -> Any:
+    try:
+        return json.loads(read_annotations(path, _MAX_JSON_BYTES))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore it from its source.") from error
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    with atomically(path) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,73 @@
+"""Several processes acting as one run. In a single process, everything here is trivial."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from pdisco_jax.runtime.errors import UserError
+
+# A host that fails waits this long for the others to end too, and then JAX stops them all.
+_SECONDS_TO_LEAVE = 15
+
+
+def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """Connects this process to the others. On a TPU pod or under Slurm, JAX finds what is None."""
+    given = [value is not None for value in (coordinator, num_processes, process_id)]
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            cluster_detection_method="deactivate" if all(given) else None,
+            coordinator_bind_address=coordinator,  # JAX would otherwise listen on every interface
+            shutdown_timeout_seconds=_SECONDS_TO_LEAVE,
+        )
+    except ValueError as error:
+        raise UserError(
+            f"Cannot join the other hosts ({str(error).splitlines()[0].rstrip('.')}). "
+            "Give --coordinator, --num-processes and --process-id."
+        ) from error
+
+
+def leave() -> None:
+    """Waits for all hosts, since one that ended while the leader was still writing would stop it."""
+    if jax.distributed.is_initialized():
+        barrier()
+
+
+def are_several() -> bool:
+    return jax.process_count() > 1
+
+
+def is_leader() -> bool:
+    """Whether this is process 0, which alone writes files."""
+    return jax.process_index() == 0
+
+
+def own_share(rows: np.ndarray) -> np.ndarray:
+    """What this host's devices hold of a last axis that is laid over all devices."""
+    return np.split(rows, jax.process_count(), axis=-1)[jax.process_index()]
+
+
+def gather(tree: Any) -> Any:
+    """Whole NumPy arrays on every host, from arrays that span hosts or from each one's `own_share`."""
+    return multihost_utils.process_allgather(tree, tiled=True) if are_several() else jax.device_get(tree)
+
+
+def anywhere(condition: bool) -> bool:
+    """Whether it holds on any host. Hosts must decide alike, or they would wait for ever."""
+    return bool(gather(np.array([condition])).any())
+
+
+def everywhere(condition: bool) -> bool:
+    return not anywhere(not condition)
+
+
+def barrier() -> None:
+    anywhere(False)
+
+
+def from_leader(tree: Any) -> Any:
+    return multihost_utils.broadcast_one_to_all(tree) if are_several() else tree

@@ -1,0 +1,14 @@
+"""Random keys that depend on a seed, a purpose and an image's place, and never on the devices."""
+
+import functools
+
+import jax
+from jaxtyping import Array, PRNGKeyArray
+
+
+def random_key(seed: int, purpose: str) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.key(seed), ("head", "steps", "evaluation", "views").index(purpose))
+
+
+def image_keys(key: PRNGKeyArray, indices: Array) -> PRNGKeyArray:
+    return jax.vmap(functools.partial(jax.random.fold_in, key))(indices)
