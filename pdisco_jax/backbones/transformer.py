@@ -31,8 +31,11 @@ class Dense(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.outputs,))
 
         def matmul(kernel: Array, bias: Array) -> Array:
-            rows, kernel, bias = (value.astype(dtype) for value in (x, kernel, bias))
-            return jnp.matmul(rows, kernel, precision=precision_for(dtype)) + bias
+            # On a CPU, XLA uses its fast bfloat16 library only for a float32 result.
+            result = jnp.float32 if self.compute.chunked else dtype
+            operands = x.astype(dtype), kernel.astype(dtype)
+            y = jnp.matmul(*operands, precision=precision_for(dtype), preferred_element_type=result)
+            return y + bias.astype(result)
 
         if splits == 1:
             return matmul(kernel, bias)
