@@ -10,5 +10,4 @@ def get_config() -> Config:
     config = default_config("prototypes").apply("fast")
     config.data.update(validation_fraction=0.2, repeat_small_classes=True)
     config.model.backbone = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
-    config.model.foreground = "clustered"  # one principal component cannot serve unlike classes
     return config

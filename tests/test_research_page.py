@@ -68,7 +68,7 @@ def test_arrays_train_and_are_scored_as_the_run_was(page, folder):
 
 def test_with_no_labels_there_are_parts_and_no_classifier(page, folder):
     result = pdisco_jax.load(folder / "runs/unlabelled").predict(page["images"][:2])
-    assert result.part_maps.shape == (2, 32, 32, 5)
+    assert result.part_maps.shape == (2, 56, 56, 5)
     assert "head/classifier" not in page["parts_only"].params
     with pytest.raises(pdisco_jax.UserError, match="no classifier"):
         _ = result.labels

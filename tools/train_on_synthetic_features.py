@@ -3,7 +3,7 @@
     python tools/train_on_synthetic_features.py [--images 5994]
 
 Only the backbone is replaced: the cache, the clustering, the pipeline and the step are the real ones.
-It writes 12.6 GB to a temporary folder, and refuses to use more than `--cap-gb` of memory.
+It writes 30 GB to a temporary folder, and refuses to use more than `--cap-gb` of memory.
 """
 
 import argparse
@@ -38,8 +38,13 @@ class SyntheticEncoder(Encoder):
         is_object = np.zeros(records["attention"].shape[1:], bool)
         is_object[8:-8, 8:-8] = True
         records["tokens"] = rng.normal(is_object[..., None], 1, records["tokens"].shape)
-        records["attention"], records["cls_similarity"] = 0.5 + 2 * is_object, 0.5 * is_object
+        records["attention"] = 0.5 + 2 * is_object
         return (records[index % len(records)] for index in range(len(examples)))
+
+
+def _header(number: int) -> str:
+    """A PPM file with no pixels, since only its size and its hash are read."""
+    return f"P6 500 375 255 {number}"
 
 
 def train(images: int, folder: str) -> None:
@@ -48,7 +53,7 @@ def train(images: int, folder: str) -> None:
         PDiscoFormer(config, SIZES["base"], Task(list(map(str, range(200))))),
         BatchPlan.of(config.train),
     )
-    examples = [Example(str(n), n % 200, ImageFile(str(n), str(n).encode)) for n in range(images)]
+    examples = [Example(str(n), n % 200, ImageFile(str(n), _header(n).encode)) for n in range(images)]
     dataset, params = (
         Dataset("synthetic", (), examples),
         within("backbone", method.network.init(random_key(0, "head"))),

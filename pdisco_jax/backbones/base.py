@@ -34,7 +34,7 @@ class Spec(abc.ABC):
     kind: ClassVar[str]
     outputs: ClassVar[tuple[str, ...]] = ("final",)  # the choices of `model.backbone_output`
     modes: ClassVar[tuple[str, ...]] = ("frozen", "full")  # the choices of `model.backbone_mode`
-    has_class_token: ClassVar[bool] = False  # if so, its features include "attention" and "cls_similarity"
+    has_class_token: ClassVar[bool] = False  # if so, its features include its "attention"
     no_weight_decay: ClassVar[tuple[str, ...]] = ()  # besides vectors, which never decay
 
     image_size: int

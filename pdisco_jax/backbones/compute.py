@@ -11,6 +11,7 @@ import numpy as np
 from pdisco_jax.backbones.attention import KERNELS, Kernel, xla_attention
 from pdisco_jax.config.settings import check_setting
 from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.hardware import cpu_has_bfloat16
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +30,17 @@ class Compute:
 
 
 def choose_compute(
-    spec: Any, precision: str = "auto", attention: str = "auto", remat: bool = False
+    spec: Any, precision: str = "auto", attention: str = "auto", remat: bool = False, fast: bool = False
 ) -> Compute:
-    """Resolves the `auto` settings for a backbone's `Spec`, and logs the choice."""
+    """Resolves the `auto` settings for a backbone's `Spec`, and logs the choice.
+
+    With `fast`, a CPU that gains from bfloat16 uses it too.
+    """
     check_setting("model.precision", precision)
     check_setting("model.attention", attention)
     platform = jax.default_backend()
     if precision == "auto":
-        precision = "float32" if platform == "cpu" else "bfloat16"
+        precision = "float32" if platform == "cpu" and not (fast and cpu_has_bfloat16()) else "bfloat16"
     fused = {"gpu": "cudnn", "tpu": "pallas"}.get(platform, "xla") if precision == "bfloat16" else "xla"
     kernel = "xla" if not spec.heads else fused if attention == "auto" else attention
     shape = spec.tokens, spec.heads, spec.head_size

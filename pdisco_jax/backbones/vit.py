@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float
 
 from pdisco_jax.backbones.attention import Heads
@@ -129,8 +128,9 @@ class ViT(Module):
             return stream[:, -(spec.grid**2) :].reshape(-1, spec.grid, spec.grid, spec.width)
 
         norm, last = LayerNorm(name="norm"), streams[spec.depth]
-        self.sow("intermediates", "stream_and_class_token", (streams[insertions[0]], norm(last[:, 0])))
-        tokens = as_grid(last) if spec.output == "keys" else norm(as_grid(last))
+        self.sow("intermediates", "stream", streams[insertions[0]])
+        normed = norm(as_grid(last))  # Called for keys too, since stored models hold its parameters.
+        tokens = as_grid(last) if spec.output == "keys" else normed
         if not spec.inserted:
             return Grids(tokens, tokens, tokens)
         return Grids(tokens, norm(as_grid(streams[insertions[-1]])), as_grid(streams[insertions[0]]))
@@ -158,11 +158,11 @@ class ViT(Module):
 
     @nn.nowrap
     def features(self, variables: Any, images: Array, rollout: bool = False) -> Features:
-        """The tokens or the cut stream, the class token's attention and each patch's cosine with it."""
+        """The tokens or the cut stream, and the class token's attention to each patch."""
         spec, patches = self.spec, self.spec.grid**2
         (tokens, *_), state = self.apply(variables, images, mutable="intermediates")
         sown = state["intermediates"]
-        ((stream, class_token),) = sown["stream_and_class_token"]
+        (stream,) = sown["stream"]
         blocks = [sown[f"block_{n}"] for n in range(spec.depth) if n not in spec.insertions]
         original = [block["query_and_key"][0] for block in blocks]
         query, key = original[-1]
@@ -170,7 +170,6 @@ class ViT(Module):
         attention |= {"rollout": _roll_out(original)} if rollout else {}
         return {
             **({"stream": stream} if spec.inserted else {"tokens": tokens}),
-            "cls_similarity": optax.cosine_similarity(tokens, class_token[:, None, None]),
             # Scaled to about 1, which 16 bits hold well.
             **{name: patches * x[:, -patches:].reshape(tokens.shape[:-1]) for name, x in attention.items()},
         }

@@ -11,8 +11,8 @@ from pdisco_jax.cli import options
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.progress import log_to_stderr
 
-_NAMES = ("train", "evaluate", "predict", "report", "convert", "export", "download", "sweep", "benchmark")
-COMMANDS = {name: importlib.import_module(f"{__name__}.{name}") for name in _NAMES}
+_NAMES = "train evaluate score predict report convert export download sweep benchmark"
+COMMANDS = {name: importlib.import_module(f"{__name__}.{name}") for name in _NAMES.split()}
 _OUT_OF_MEMORY = (
     "A device ran out of memory. To train, set --config.train.remat=true or, if the method allows, "
     "raise train.accumulation_steps. To evaluate or benchmark, lower --batch-size."

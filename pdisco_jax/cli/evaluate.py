@@ -20,9 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     speaks = options.join_hosts(args)
-    from pdisco_jax.workflows.evaluate import evaluate
+    from pdisco_jax import dataset, evaluate
 
     names = (*options.SCORING_OPTIONS, "protocol", "seed", "enlargement", "batch_size")
-    scores = evaluate(args.model, args.data, **{name: getattr(args, name) for name in names})
+    data = dataset(args.data, masks=args.masks)
+    scores = evaluate(args.model, data, **{name: getattr(args, name) for name in names})
     if speaks:
         print(json.dumps(scores) if args.json else options.as_table(scores))

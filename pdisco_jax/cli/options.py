@@ -10,6 +10,7 @@ from pdisco_jax.runtime.errors import UserError
 
 CONFIG_HELP = "a .py file or a bundled name, with variants after a colon: cub, cub:frozen, configs/demo.py"
 MODEL_HELP = "a run, a model folder, a PyTorch checkpoint or a Hugging Face id"
+MASKS_HELP = "a folder of PNG masks, a COCO file, or a folder of LabelMe files"
 SCORING_OPTIONS = ("split", "framing", "num_devices", "precision", "attention", "method")
 OVERRIDES_HELP = "Any setting can be given as --config.KEY=VALUE, such as --config.model.num_parts=16."
 
@@ -63,8 +64,14 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     add_compute_options(parser)
 
 
+def add_masks_option(parser: argparse.ArgumentParser) -> None:
+    text = f"true masks to score: {MASKS_HELP}. Repeat it for each split"
+    parser.add_argument("--masks", action="append", default=[], help=text)
+
+
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", required=True, help="a folder, or cub, flowers or creatures")
+    add_masks_option(parser)
     splits, framings = ("test", "validation", "train"), SHARED["data.framing"].choices
     parser.add_argument("--split", choices=splits, help="(default: test, or else validation)")
     parser.add_argument("--framing", choices=framings, help="the centre square or the object's box")

@@ -45,6 +45,7 @@ SHARED = {
     "seed": Setting(0, below=2**32),
     "data.dir": Setting("", free=True),
     "data.name": Setting("", free=True),
+    "data.masks": Setting("", free=True),  # a path on each line
     "data.image_size": Setting(224, positive=True, below=2073),
     "data.train_on_validation": Setting(False),
     "data.validation_fraction": Setting(0.0, below=1),
@@ -64,6 +65,7 @@ SHARED = {
     "model.inserted_blocks": Setting(0),
     "model.init_from": Setting("", free=True),
     "model.num_parts": Setting(8, positive=True, below=MAX_PARTS + 1),
+    "model.second_look": Setting(False),
     "model.enlargement": Setting(1, positive=True, below=15),
     "model.precision": Setting("auto", ("auto", "bfloat16", "float32")),
     "model.attention": Setting("auto", ("auto", "cudnn", "pallas", "xla"), free=True),
@@ -106,6 +108,13 @@ def check_together(config: ConfigDict) -> None:
         raise UserError(f"train.batch_size ({batch}) must be a multiple of train.group_size ({group}).")
     if config.data.cached_views and config.model.backbone_mode != "frozen":
         raise UserError("data.cached_views needs model.backbone_mode=frozen.")
+    if config.model.second_look and (
+        config.model.backbone_mode != "frozen" or config.model.inserted_blocks > 1
+    ):
+        raise UserError(
+            "model.second_look reads fixed features, so it needs model.backbone_mode=frozen and at most one "
+            "inserted block. Set it to false."
+        )
     if optimizer.restarts and (optimizer.schedule != "constant" or optimizer.warmup_epochs):
         raise UserError("optimizer.restarts would restart the schedule too. Set it to false.")
     if optimizer.warmup_epochs >= max(train.epochs, 1):

@@ -17,6 +17,7 @@ SPLITS = ("train", "validation", "test")
 
 # Each attribute's name, and the names of the classes that have it.
 Concepts = Mapping[str, frozenset[str]]
+Region = tuple[float, ...]  # left, top, right and bottom, as shares of an image's width and height
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Example:
     foreground: Callable[[], np.ndarray] | None = None  # boolean
     part_labels: Callable[[], np.ndarray] | None = None  # a category for each pixel
     mask: Callable[[], np.ndarray] | None = None  # the user's own, scored over the whole photo
+    region: Region | None = None  # where a model found the object. It is seen instead of the view's framing
     # A frozen backbone's features: of the "plain" test view, of it made "noisy", and of "training" views.
     cached: Mapping[str, Sequence[Callable[[], np.void]]] = dataclasses.field(default_factory=dict)
 

@@ -13,7 +13,7 @@ import numpy as np
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.photos import Photo, Source, as_image, as_shown, settled
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.data.true_masks import read_mask
+from pdisco_jax.data.true_masks import read_mask, with_masks
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 
@@ -21,7 +21,7 @@ from pdisco_jax.runtime.files import as_path
 def dataset(
     images: Iterable[Source] | str | os.PathLike,
     labels: Iterable | None = None,
-    masks: Iterable | None = None,
+    masks: Any = None,
 ) -> Dataset:
     """Data for `train` and `evaluate`.
 
@@ -29,12 +29,15 @@ def dataset(
       images: paths, PIL images or uint8 arrays of shape [height, width, 3]; or a folder in any known layout.
       labels: each image's class, as a name or a whole number. With none, a model learns parts alone.
       masks: each image's true mask, as a path, a PIL image or an array of integers, in which 0 is the
-        background. They are scored, and never learnt from.
+        background; or a folder of PNG or LabelMe files, or a COCO file. They are scored, never learnt from.
     """
+    sources: Any = [masks] if isinstance(masks, str | os.PathLike) else masks
     if isinstance(images, str | os.PathLike):
-        if labels is not None or masks is not None:
-            raise UserError("A folder brings its own labels and masks. To give yours, list the photos.")
-        return open_dataset(os.fspath(images))
+        if labels is not None:
+            raise UserError("A folder brings its own labels. To give yours, list the photos.")
+        if sources is not None and not all(isinstance(x, str | os.PathLike) for x in sources):
+            raise UserError("A folder's masks must be files, so that they can be matched by name.")
+        return with_masks(open_dataset(os.fspath(images)), sources)
     if getattr(images, "shape", ())[2:] == (3,):
         raise UserError("This array is one image. Give a list, or an array of [images, height, width, 3].")
     if not (photos := [_photo(index, image) for index, image in enumerate(images)]):
@@ -43,6 +46,8 @@ def dataset(
     if labels is not None:
         names, numbers = _classes(_one_each(labels, "labels", len(photos)))
         examples = [dataclasses.replace(x, label=n) for x, n in zip(examples, numbers, strict=True)]
+    if isinstance(masks, str | os.PathLike):
+        return with_masks(Dataset("in-memory", names, examples, is_split=False), sources)
     if masks is not None:
         pairs = zip(examples, _one_each(masks, "masks", len(photos)), strict=True)
         examples = [dataclasses.replace(x, mask=functools.partial(read_mask, y, x.name)) for x, y in pairs]

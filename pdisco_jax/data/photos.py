@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageCms
 
 from pdisco_jax.data.images import ImageFile
 from pdisco_jax.runtime.errors import UserError, some_of
-from pdisco_jax.runtime.files import is_output
+from pdisco_jax.runtime.files import as_path, is_output
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,29 @@ class Photo(ImageFile):
 
     def __post_init__(self) -> None:
         _read_heic_too()
+
+
+class Decoded(ImageFile):
+    """A photo that is in memory already."""
+
+    def __init__(self, image: Image.Image) -> None:
+        vars(self)["image"] = image
+
+    def decode(self, at_least: int | None = None) -> Image.Image:
+        return vars(self)["image"]
+
+    def size(self) -> tuple[int, int]:
+        return self.decode().size
+
+
+def open_photo(source: Source | ImageFile) -> ImageFile:
+    if isinstance(source, str | os.PathLike):
+        try:
+            content = as_path(source).read_bytes()
+        except OSError as error:
+            raise UserError(f"Cannot read {source} ({error.strerror}).") from error
+        return Photo(os.fspath(source), lambda: content)
+    return source if isinstance(source, ImageFile) else Decoded(as_shown(as_image(source), "An image"))
 
 
 @functools.cache

@@ -95,7 +95,10 @@ def _annotated(example: Example, view: View, noisy: bool) -> Batch:
         row["noisy"] = read("noisy")
     if example.keypoints is None and not (example.foreground or example.part_labels):
         return row
-    crop = view.crop(*example.image.size(), example.box)
+    crop = view.crop(*(size := example.image.size()), example.box)
+    if example.region:  # The annotations are in the view's framing, so the maps must be pasted into it.
+        corners = np.insert(np.reshape(example.region, (2, 2)) * size, 2, 1, axis=1)
+        row["region"] = crop.keypoints(corners)[:, :2].ravel()
     if example.keypoints is not None:
         row["keypoints"] = crop.keypoints(example.keypoints)
     if example.keypoints is not None and example.box is not None:

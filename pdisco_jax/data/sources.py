@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from pdisco_jax.data import birds, cars, creatures, dogs, downloads, flowers, folders, part_imagenet, tfds
 from pdisco_jax.data.dataset import Dataset
+from pdisco_jax.data.true_masks import with_masks
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 
@@ -43,6 +44,8 @@ def is_named(source: str) -> bool:
 def open_configured(data: ConfigDict, given: Dataset | None = None) -> Dataset:
     """The given data set, or else the config's, with its splits as the config wants them."""
     dataset = given or (open_dataset(data.dir) if data.dir else _open_by_name(data.name))
+    if not given or not any(example.mask for example in (*given.train, *given.test)):
+        dataset = with_masks(dataset, data.masks.splitlines())
     if data.train_on_validation:
         dataset = dataset.with_validation_in_training()
     needs_split = data.validation_fraction and not dataset.validation

@@ -1,14 +1,17 @@
 """The squares that a model sees of an image, with its annotations, and the normalisation that follows."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from PIL import Image, ImageEnhance
 
 from pdisco_jax.data import augmentation
-from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.dataset import Example, Region
+from pdisco_jax.data.images import ImageFile
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -94,6 +97,14 @@ class BoxCrop:
         return mask[rows][:, columns]
 
 
+def region_pixels(photo: ImageFile, region: Region, size: int) -> np.ndarray:
+    """A region of a photo, squashed to a square."""
+    left, top, right, bottom = region
+    image = photo.decode(max(size, math.ceil(size / 2 / min(right - left, bottom - top))))
+    edges = left * image.width, top * image.height, right * image.width, bottom * image.height
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, edges))
+
+
 @dataclasses.dataclass(frozen=True)
 class View:
     """How an example becomes a square of pixels."""
@@ -102,6 +113,7 @@ class View:
     framing: str = "centre"  # or "box"
     augmentation: str | None = None  # "turn", "crop" or "distort"
     brightness: float = 0.0  # how far augmentation may change it
+    flipped: bool = False
 
     def crop(self, width: int, height: int, box: Sequence[float] | None = None) -> CentreCrop | BoxCrop:
         if self.framing == "box":
@@ -110,22 +122,34 @@ class View:
 
     def plain(self, example: Example) -> np.ndarray:
         """The test view."""
-        image = example.image.decode(self.size)
-        return self.crop(*image.size, example.box).image(image)
+        if example.region:
+            pixels = region_pixels(example.image, example.region, self.size)
+        else:
+            image = example.image.decode(self.size)
+            pixels = self.crop(*image.size, example.box).image(image)
+        return pixels[:, ::-1] if self.flipped else pixels
 
     def drawn(self, example: Example, rng: np.random.Generator) -> np.ndarray:
         """A training view."""
         if not self.augmentation:
             return self.plain(example)
-        image = example.image.decode(self.size)
-        crop = self.crop(*image.size, example.box)
-        if self.framing == "centre" and self.augmentation != "distort":
-            image = image.resize(_resized(*image.size, self.size), Image.Resampling.BILINEAR)
-        else:
-            image = Image.fromarray(crop.image(image))
+        image, extent = self._to_augment(example)
         if self.brightness:
             image = ImageEnhance.Brightness(image).enhance(1 + rng.uniform(-1, 1) * self.brightness)
         if self.augmentation != "distort":
             return augmentation.turn_and_crop(image, self.size, rng, turns=self.augmentation == "turn")
-        extent = np.subtract(crop.edges[2:], crop.edges[:2]) if isinstance(crop, BoxCrop) else image.size
         return augmentation.distort(image, np.asarray(extent), rng)
+
+    def _to_augment(self, example: Example) -> tuple[Image.Image, Any]:
+        """The image at the view's scale, and the width and height that it was squashed from."""
+        if example.region:
+            extent = np.subtract(example.region[2:], example.region[:2]) * example.image.size()
+            return Image.fromarray(self.plain(example)), extent
+        image = example.image.decode(self.size)
+        if self.framing == "centre" and self.augmentation != "distort":
+            return image.resize(_resized(*image.size, self.size), Image.Resampling.BILINEAR), None
+        crop = self.crop(*image.size, example.box)
+        extent = (
+            np.subtract(crop.edges[2:], crop.edges[:2]) if isinstance(crop, BoxCrop) else (self.size,) * 2
+        )
+        return Image.fromarray(crop.image(image)), extent

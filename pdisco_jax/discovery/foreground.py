@@ -1,77 +1,119 @@
-"""Finds the objects in a sample of images from the frozen backbone's features alone."""
+"""Learns a linear probe for the foreground from many images' features, with no labels and no masks."""
 
 import logging
+from collections.abc import Sequence
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from pdisco_jax.data.dataset import Region
 from pdisco_jax.discovery.sample import Sample
+from pdisco_jax.masks.outline import PIXELS_PER_PATCH, outline
 
 log = logging.getLogger(__name__)
 
+Probe = Float[np.ndarray, " width+1"]  # weights, then a bias. The object scores above 0
 Scores = Float[np.ndarray, "images patches"]
 Mask = Bool[np.ndarray, "images patches"]
 
-# On a scale from an image's background, 0, to its foreground, 1. Perches and halos lie about half way.
-_CUT = 0.8
-_FALLBACK_SHARE = 0.35
+# Cuts lie on a scale from the median patch of the background, 0, to that of the object, 1.
+_TRAINING_CUT = 0.7  # above a half, so that a perch or a flower drops out from round to round
+_THIN, _THICKENED = 7, 9  # in the outline's pixels
+_BATCH = 8
 
 
-def find_foreground(sample: Sample) -> Mask:
-    """The patches that the class token attends to and resembles, by one rule for all images."""
-    signals = np.log(sample.attention), sample.cls_similarity
-    rough = _split_each_image(sample.tokens, guide=signals[0])
-    salience = np.mean([_rescale(signal, rough) for signal in signals], axis=0)
-    # Salience is noisy from patch to patch. What the tokens predict of it, across images, is not.
-    mask = sample.smooth(salience) > _CUT
-    if not (fault := find_fault(mask)):
-        return mask
+def rough_probe(sample: Sample, regions: Sequence[Region] = ()) -> Probe:
+    """A generous foreground: what the class token attends to and photographers aim at.
 
-    mask = _top_share(_standardise(np.stack(signals)).sum(axis=0))
-    source = "each image's most salient patches"
-    if find_fault(mask):
-        mask, source = _top_share(np.broadcast_to(-_off_centre(mask), mask.shape)), "each image's centre"
-    log.warning("The foreground found %s, so it is taken from %s. Look at the parts.", fault, source)
-    return mask
+    `regions` says what each image is of its photo; by default, all of it.
+    """
+    attention = np.log(sample.attention)
+    cues = [_standardised(attention, axis=1), -np.hypot(*_places(sample, regions))]
+    # Both cues are wrong in many an image. What the tokens predict of them, across images, is not.
+    agreed = np.minimum(*(_standardised(scores_of(sample.ridge(cue), sample.tokens)) for cue in cues))
+    mask = agreed > _otsu(agreed)
+    for _ in range(3):
+        mask = scores_of(sample.ridge(mask), sample.tokens) > 0.52
+    return _cut(sample.ridge(mask), 0.5)
 
 
-def find_fault(mask: Mask) -> str | None:
-    if mask.mean() > 0.95:
-        return "covers everything"
-    if np.mean(mask.sum(axis=1) < 2) > 0.1:
-        return "misses whole images"
-    if mask[:, _off_centre(mask) > 0.9].mean() > 1.1 * mask.mean():
-        return "lies along the borders"
+def refined_probe(sample: Sample, start: Probe, rounds: int, cut: float) -> Probe:
+    """Self-training on the probe's own outlines, by which it unlearns the halo round an object."""
+    assert sample.colours is not None
+    targets = scores_of(start, sample.tokens) > 0
+    for _ in range(rounds):
+        scores = scores_of(_cut(_normalised(sample, targets), _TRAINING_CUT), sample.tokens)
+        targets = _patch_shares(_outlines(scores, sample.colours)).reshape(scores.shape)
+    return _cut(_normalised(sample, targets), cut)
+
+
+def scores_of(probe: Probe, tokens: np.ndarray) -> np.ndarray:
+    return tokens @ probe[:-1] + probe[-1]
+
+
+def find_doubt(sample: Sample, probe: Probe) -> str | None:
+    """What is suspect about the foreground of whole photos, if anything."""
+    mask = (scores := scores_of(probe, sample.tokens)) > 0
+    on_border = np.abs(_places(sample, ())).max(axis=0) > 1 - 2 / sample.side
+    if mask.mean() > 0.9:
+        return "covers nearly everything"
+    if (missed := np.mean(~mask.any(axis=1))) > 0.1:
+        return f"misses {missed:.0%} of the photos"
+    if mask[on_border].mean() > 0.9 * mask.mean():
+        return "lies along the borders as much as elsewhere"
+    if np.mean(np.abs(scores) < 0.15) > 0.5 * min(mask.mean(), 1 - mask.mean()):
+        return "has no clear edge"
     return None
 
 
-def _split_each_image(tokens: np.ndarray, guide: Scores) -> Mask:
-    """Cuts each image along its own first principal component. One for all would split unlike classes."""
-
-    def split(image: np.ndarray, guide: np.ndarray) -> np.ndarray:
-        unit = image / np.linalg.norm(image, axis=-1, keepdims=True)
-        centred, scores = unit - unit.mean(axis=0), guide
-        for _ in range(6):  # power iteration from the guide, which thereby decides the sign
-            scores = _standardise(centred @ (scores @ centred))
-        return scores > (scores.min() + scores.max()) / 2
-
-    return np.stack([split(*pair) for pair in zip(tokens, _standardise(guide), strict=True)])
+def _normalised(sample: Sample, targets: np.ndarray) -> Probe:
+    scores = scores_of(probe := sample.ridge(targets), sample.tokens)
+    if not 0 < np.mean(scores > 0.5) < 1:
+        return probe
+    low, high = np.median(scores[scores <= 0.5]), np.median(scores[scores > 0.5])
+    return _cut(probe, low) / (high - low)
 
 
-def _rescale(signal: Scores, mask: Mask) -> Scores:
-    low, high = (np.average(signal, 1, side + 1e-9, keepdims=True) for side in (~mask, mask))
-    return (signal - low) / np.maximum(high - low, signal.std(axis=1, keepdims=True) / 2 + 1e-9)
+def _cut(probe: Probe, level: float) -> Probe:
+    return np.append(probe[:-1], probe[-1] - level).astype(np.float32)
 
 
-def _standardise(x: np.ndarray) -> np.ndarray:
-    return (x - x.mean(axis=-1, keepdims=True)) / (x.std(axis=-1, keepdims=True) + 1e-9)
+@jax.jit
+def _outline_each(scores: jax.Array, colours: jax.Array) -> jax.Array:
+    return jax.lax.map(lambda x: outline(x[0][None], x[1][None])[0], (scores, colours))
 
 
-def _top_share(scores: Scores) -> Mask:
-    return scores >= np.quantile(scores, 1 - _FALLBACK_SHARE, axis=1, keepdims=True)
+def _outlines(scores: Scores, colours: np.ndarray) -> Bool[np.ndarray, "images side side"]:
+    grids = scores.reshape(len(scores), -1, colours.shape[1] // PIXELS_PER_PATCH)
+    batches = np.arange(len(scores) + -len(scores) % _BATCH).reshape(-1, _BATCH) % len(scores)
+    return np.concatenate([_outline_each(grids[rows], colours[rows]) for rows in batches])[: len(scores)] > 0
 
 
-def _off_centre(mask: Mask) -> Float[np.ndarray, " patches"]:
-    """0 at the centre and 1 on the border."""
-    distance = np.abs(np.linspace(-1, 1, round(mask.shape[1] ** 0.5)))
-    return np.maximum.outer(distance, distance).ravel()
+def _patch_shares(masks: Bool[np.ndarray, "images side side"]) -> Float[np.ndarray, "images grid grid"]:
+    """Each patch's share of the object, with thin things widened, or legs would fade round by round."""
+    from scipy.ndimage import maximum_filter, minimum_filter
+
+    thick = maximum_filter(minimum_filter(masks, _THIN, axes=(1, 2)), _THIN + 2, axes=(1, 2))
+    masks = masks | maximum_filter(masks & ~thick, _THICKENED, axes=(1, 2))
+    grid = masks.shape[1] // PIXELS_PER_PATCH
+    return masks.reshape(-1, grid, PIXELS_PER_PATCH, grid, PIXELS_PER_PATCH).mean(axis=(2, 4))
+
+
+def _places(sample: Sample, regions: Sequence[Region]) -> Float[np.ndarray, "2 images patches"]:
+    """Each patch's x and y in its photo, from -1 to 1."""
+    starts, ends = np.reshape(regions or [(0, 0, 1, 1)] * len(sample.tokens), (-1, 2, 2)).transpose(1, 2, 0)
+    centres = (np.indices((sample.side,) * 2)[::-1].reshape(2, 1, -1) + 0.5) / sample.side
+    return 2 * (starts[..., None] + centres * (ends - starts)[..., None]) - 1
+
+
+def _standardised(x: np.ndarray, axis: int | None = None) -> np.ndarray:
+    return (x - x.mean(axis, keepdims=True)) / (x.std(axis, keepdims=True) + 1e-9)
+
+
+def _otsu(x: np.ndarray) -> float:
+    """The threshold with the most variance between its two sides."""
+    values = np.sort(x, axis=None)
+    sums, below = np.cumsum(values, dtype=float), np.arange(1, len(values))
+    gaps = sums[:-1] / below - (sums[-1] - sums[:-1]) / below[::-1]
+    return values[np.argmax(below * (below[::-1] * gaps**2))]

@@ -4,36 +4,48 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 MAX_IMAGES = 1024
 _MAX_SIDE = 20  # a finer grid is thinned, since neighbouring patches are alike
-_SHRINKAGE = 0.1
+_SHRINKAGE, _RIDGE_SHRINKAGE = 0.1, 0.3
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
     tokens: Float[np.ndarray, "images patches width"]
     attention: Float[np.ndarray, "images patches"]  # the class token's, in the last block
-    cls_similarity: Float[np.ndarray, "images patches"]  # the cosine with the class token
+    colours: Float[np.ndarray, "images side side 3"] | None = None  # for outlines
+    labels: Int[np.ndarray, " images"] | None = None
+    foreground: Bool[np.ndarray, "images patches"] | None = None
+    # The scatter of the differences between foreground tokens and their twins in the flipped images.
+    mirror: Float[np.ndarray, "width width"] | None = None
 
     @classmethod
-    def of(cls, features: Iterable[np.void]) -> Self:
-        """A sample from each image's record of `Network.features`."""
-        thinned = [{name: _thin(image[name]) for name in cls.__annotations__} for image in features]
-        fields = {name: np.stack([x[name] for x in thinned], dtype=np.float32) for name in thinned[0]}
-        return cls(**fields | {"attention": np.maximum(fields["attention"], 1e-6)})
+    def of(cls, records: Iterable[Any], with_colours: bool = False) -> Self:
+        """A sample from each image's `Network.features`. One with colours keeps every patch."""
+        rows = []
+        for record in records:
+            stride = 1 if with_colours else math.ceil(len(record["tokens"]) / _MAX_SIDE)
+            # Copies, since a view would keep the whole record.
+            grids = [record[name][::stride, ::stride].copy() for name in ("tokens", "attention")]
+            flat = [grid.reshape(-1, *grid.shape[2:]) for grid in grids]
+            rows.append(flat + ([record["colours"].copy()] if with_colours else []))
+        tokens, attention, *colours = (np.stack(x, dtype=np.float32) for x in zip(*rows, strict=True))
+        return cls(tokens, np.maximum(attention, 1e-4), *colours)
 
-    def smooth(self, values: Float[np.ndarray, "images patches"]) -> Float[np.ndarray, "images patches"]:
-        """What a ridge regression on the tokens predicts for each patch's value."""
-        rows, mean = self._rows, self._rows.mean(axis=0, dtype=float)
-        covariance = _shrink(self._second_moment - np.outer(mean, mean))
+    @property
+    def side(self) -> int:
+        return math.isqrt(self.tokens.shape[1])
+
+    def ridge(self, values: Float[np.ndarray, "images patches"]) -> Float[np.ndarray, " width+1"]:
+        """The weights, and then the bias, of a ridge regression from the tokens to each patch's value."""
         centred = (values - values.mean()).astype(np.float32).ravel()
-        weights = np.linalg.solve(covariance, centred @ rows / len(rows)).astype(np.float32)
-        return self.tokens @ weights - mean @ weights + values.mean()
+        weights = self._precision @ (centred @ self._rows / len(centred))
+        return np.append(weights, values.mean() - self._mean @ weights).astype(np.float32)
 
     def discriminant(
         self, labels: Int[np.ndarray, "images patches"], count: int
@@ -50,15 +62,20 @@ class Sample:
         return self.tokens.reshape(-1, self.tokens.shape[-1])
 
     @functools.cached_property
+    def _mean(self) -> Float[np.ndarray, " width"]:
+        return self._rows.mean(axis=0, dtype=float)
+
+    @functools.cached_property
     def _second_moment(self) -> Float[np.ndarray, "width width"]:
         return (self._rows.T @ self._rows).astype(float) / len(self._rows)
 
+    @functools.cached_property
+    def _precision(self) -> Float[np.ndarray, "width width"]:
+        return np.linalg.inv(
+            _shrink(self._second_moment - np.outer(self._mean, self._mean), _RIDGE_SHRINKAGE)
+        )
 
-def _thin(grid: np.ndarray) -> np.ndarray:
-    stride = math.ceil(len(grid) / _MAX_SIDE)
-    return grid[::stride, ::stride].copy().reshape(-1, *grid.shape[2:])  # a view would keep the whole grid
 
-
-def _shrink(covariance: np.ndarray) -> np.ndarray:
+def _shrink(covariance: np.ndarray, share: float = _SHRINKAGE) -> np.ndarray:
     variance = max(covariance.diagonal().mean(), 1e-4)
-    return (1 - _SHRINKAGE) * covariance + _SHRINKAGE * variance * np.eye(len(covariance))
+    return (1 - share) * covariance + share * variance * np.eye(len(covariance))

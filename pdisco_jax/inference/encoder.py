@@ -27,7 +27,7 @@ from pdisco_jax.runtime.progress import prefetch, with_progress
 from pdisco_jax.runtime.rng import image_keys, random_key
 from pdisco_jax.weights.model import fingerprint
 
-_VERSION = 3  # of what a record means: raise it when a view or a backbone's `features` changes
+_VERSION = 4  # of what a record means: raise it when a view or a backbone's `features` changes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,9 +81,14 @@ class Encoder:
         network = self._method.network
         scopes = ["backbone", *(self._method.task.backbones if encoding.extras else ())]
         spec, precision = network.backbone.spec, network.backbone.compute.precision
-        model = list(map(self._fingerprint, scopes)), spec, precision
+        model = list(map(self._fingerprint, scopes)), spec, precision, network.second_look
         boxes = [x.box is not None and tuple(map(float, x.box)) for x in examples if network.framing == "box"]
-        images = type(examples[0].image).__name__, digest_of_images(examples), boxes
+        images = (
+            type(examples[0].image).__name__,
+            digest_of_images(examples),
+            boxes,
+            [x.region for x in examples],
+        )
         identity = _VERSION, model, network.normalisation, PIL.__version__, encoding, images
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 

@@ -2,7 +2,9 @@
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,8 +17,9 @@ from pdisco_jax.backbones.base import Params
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.pipeline import Batch
 from pdisco_jax.inference.forward import Forward, ForwardOutputs
-from pdisco_jax.inference.predictor import Predictor
+from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
 from pdisco_jax.masks.pixels import label_pixels
+from pdisco_jax.masks.regions import Crop, pasted
 from pdisco_jax.methods.head import Outputs
 from pdisco_jax.metrics import activations as peaks
 from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
@@ -46,7 +49,9 @@ class Evaluator:
         self._concepts = dataset.concept_table(self._network.head.concepts)
         replicated = NamedSharding(forward.mesh, REPLICATED)
         self._measure = jax.jit(self._states, out_shardings=replicated)
-        self._locate = jax.jit(self._landmarks, out_shardings=replicated)
+        self._locate = jax.jit(
+            lambda x, batch: self._landmarks(self._in_frame(x, batch), batch), out_shardings=replicated
+        )
 
     def evaluate(
         self, params: Params, split: str, watch: Watch | None = None, brief: bool = False
@@ -77,6 +82,7 @@ class Evaluator:
             "split": split,
             "image_size": self._network.view.size,
             "framing": self._network.framing,
+            "second_look": self._network.second_look,
             "enlargement": self._network.head.enlargement,
             "precision": self._network.backbone.compute.precision,
         }
@@ -89,13 +95,24 @@ class Evaluator:
         batches = with_progress(states, "Scoring train", len(examples), self.forward.batch_size)
         return total(batches)["landmarks"]
 
+    def _in_frame(self, outputs: Outputs, batch: Batch) -> Outputs:
+        """The outputs of a second look, pasted into the frame that the annotations are in."""
+        if "region" not in batch:
+            return outputs
+        paste = functools.partial(pasted, boxes=batch["region"], size=self._network.view.size)
+        parts, activations = paste(outputs.maps[..., :-1]), outputs.activations
+        if activations is not None:
+            activations = self._by_patch(paste(activations - activations.min(axis=(1, 2), keepdims=True)))
+        maps = jnp.concatenate([parts, jnp.maximum(1 - parts.sum(axis=-1, keepdims=True), 0)], axis=-1)
+        return outputs._replace(maps=maps, activations=activations)
+
     def _landmarks(self, outputs: Outputs, batch: Batch) -> dict[str, State]:
         keypoints, size = batch["keypoints"], self._network.view.size
         return {"landmarks": Landmarks.of(outputs.maps, keypoints, batch["box"], size, batch["valid"])}
 
     def _states(self, clean: ForwardOutputs, noisy: ForwardOutputs | None, batch: Batch) -> dict[str, State]:
         """Only the four scores of activations are told the true class, as their definition asks."""
-        outputs, labels, valid = clean.predicted, batch.get("label"), batch["valid"]
+        outputs, labels, valid = self._in_frame(clean.predicted, batch), batch.get("label"), batch["valid"]
         size, parts = (self._network.view.size,) * 2, self._network.head.num_parts
         found = label_pixels(outputs.maps, size)
         states: dict[str, State] = {}
@@ -122,7 +139,7 @@ class Evaluator:
     def _activation_states(
         self, clean: ForwardOutputs, noisy: ForwardOutputs | None, batch: Batch
     ) -> dict[str, State]:
-        activations, valid = self._activations(clean), batch["valid"]
+        activations, valid = self._activations(clean, batch), batch["valid"]
         states: dict[str, State] = {}
         if "keypoints" in batch:
             hit = functools.partial(
@@ -134,29 +151,43 @@ class Evaluator:
                 hits := hit(activations), batch["keypoints"], is_class
             )
             if noisy:
-                states["stability"] = peaks.Stability.of(hits, hit(self._activations(noisy)), is_class)
+                states["stability"] = peaks.Stability.of(hits, hit(self._activations(noisy, batch)), is_class)
         if self._network.head.num_parts > 1:
             states["distinctiveness"] = peaks.Distinctiveness.of(activations, valid)
         if "foreground" in batch:
             states["comprehensiveness"] = peaks.Comprehensiveness.of(activations, batch["foreground"], valid)
         return states
 
-    def _activations(self, clean: ForwardOutputs) -> Array:
-        """A head with no activations of its own gives its parts' maps, averaged over each patch."""
-        if (outputs := clean.scored).activations is not None:
-            return outputs.activations
-        grid, times = self._network.backbone.spec.grid, self._network.head.enlargement
-        parts = outputs.maps[..., :-1]
-        return parts.reshape(-1, grid, times, grid, times, parts.shape[-1]).mean(axis=(2, 4))
+    def _activations(self, outputs: ForwardOutputs, batch: Batch) -> Array:
+        """The true class's activations, or with a head that has none, its parts' maps."""
+        scored = self._in_frame(outputs.scored, batch)
+        return self._by_patch(scored.maps[..., :-1]) if scored.activations is None else scored.activations
 
+    def _by_patch(self, values: Array) -> Array:
+        grid = self._network.backbone.spec.grid
+        times = values.shape[1] // grid
+        return values.reshape(-1, grid, times, grid, times, values.shape[-1]).mean(axis=(2, 4))
 
-def score_whole_photos(model: Predictor, examples: Sequence[Example]) -> dict[str, Any]:
-    """The scores of the masks that `predict` gives, for the examples that have the user's own."""
-    if not (masked := [(example, example.mask) for example in examples if example.mask]):
-        return {}
-    found = (photo.mask() for photo in model.outputs([example.image for example, _ in masked], whole=True))
-    photos = ((x.name, np.asarray(mask), read()) for (x, read), mask in zip(masked, found, strict=True))
-    return PhotoMasks(progress_bar(photos, "Scoring masks", len(masked), "photo", leave=False)).compute()
+    def whole_photos(self, params: Params, model: Predictor, split: str) -> dict[str, Any]:
+        """The scores of the masks that `predict` gives, for the examples that have the user's own."""
+        if not (masked := [example for example in self.dataset.split(split) if example.mask]):
+            return {}
+        results: Any = self.forward.each(params, masked)
+        if not self._network.second_look:  # Its masks need windows beside the test view.
+            results = model.outputs([example.image for example in masked], whole=True)
+
+        def masks(example: Any, result: Any) -> tuple[str, np.ndarray, np.ndarray]:
+            if example.region:
+                crop = Crop.of(example.image, self._network.view.size, example.region)
+                result = PhotoOutputs(crop, result.predicted.maps[None], result.predicted)
+            return example.name, np.asarray(result.mask()), example.mask()
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            started = prefetch(pool.submit(masks, *pair) for pair in zip(masked, results, strict=True))
+            photos = progress_bar(
+                (x.result() for x in started), "Scoring masks", len(masked), "photo", leave=False
+            )
+            return PhotoMasks(photos).compute() | {"masks": len(masked)}
 
 
 def needs_noise(examples: Sequence[Example]) -> bool:

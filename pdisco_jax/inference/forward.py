@@ -55,6 +55,10 @@ class Forward:
             raise UserError(f"The protocol is {protocol!r}. Choose from default, published.")
         if protocol == "published" and not network.head.takes_noise:
             raise UserError("The published protocol is PDiscoFormer's and PDiscoNet's. Leave out --protocol.")
+        if protocol == "published" and network.second_look:
+            raise UserError(
+                "The published protocol has no second look, which this model takes. Leave it out."
+            )
         self.network, self.mesh, self.protocol, self.seed = network, mesh, protocol, seed
         self._recompute = recompute
         self.batch_size = batch_size or default_batch_size(network.backbone.spec, mesh)
@@ -111,10 +115,12 @@ class Forward:
         if not isinstance(inputs, dict):
             keys = image_keys(random_key(self.seed, "views"), batch["index"])
             inputs = perturbed(inputs, network.normalisation, keys, noisy)
-        tokens = network.tokens(params, inputs)
+        tokens = (grids := network.grids(params, inputs)).tokens
         by_class = network.head.parts_per_class and "label" in batch
         of_true_class = network.apply_head(params, tokens, batch["label"]) if by_class else None
-        return ForwardOutputs(network.apply_head(params, tokens), of_true_class)
+        return ForwardOutputs(
+            network.outlined(params, inputs, grids, network.apply_head(params, tokens)), of_true_class
+        )
 
     def _published(
         self, classifies: bool, params: Params, split: Array, batch: Batch, noisy: Array

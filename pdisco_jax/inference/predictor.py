@@ -1,10 +1,11 @@
 """The model that `pdisco_jax.load` returns."""
 
 import dataclasses
-import functools
 import itertools
+import operator
 import os
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -17,14 +18,13 @@ from scipy.special import expit
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.backbones.compute import Compute, choose_compute
-from pdisco_jax.data.photos import Source, settled
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.dataset import Region
+from pdisco_jax.data.photos import Source, open_photo, settled
 from pdisco_jax.inference.forward import default_batch_size
 from pdisco_jax.inference.result import Prediction
-from pdisco_jax.masks.pixels import photo_mask
+from pdisco_jax.masks.regions import Crop, region_among
 from pdisco_jax.masks.windows import Windows
 from pdisco_jax.methods.head import Outputs
-from pdisco_jax.methods.network import Network
 from pdisco_jax.report import overlays
 from pdisco_jax.report.explanations import Explainer
 from pdisco_jax.runtime import devices
@@ -41,17 +41,17 @@ _THREADS = min(os.cpu_count() or 1, 16)  # each may hold a whole decoded photo
 class PhotoOutputs(NamedTuple):
     """One photo after the model."""
 
-    windows: Windows
+    windows: Windows | Crop
     maps: Float[np.ndarray, "windows grid grid channels"]
     outputs: Outputs  # of evaluation's crop
 
     def mask(self) -> Image.Image:
-        return photo_mask(self.windows.join(self.maps), self.windows.size)
+        return self.windows.mask(self.maps)
 
 
-def pixels_program(network: Network, mesh: Mesh) -> Any:
-    """From parameters and a batch of pixels to `Outputs`, on all devices."""
-    return devices.jit(devices.per_device(network.on_pixels, mesh, (REPLICATED, BY_IMAGE), BY_IMAGE))
+def pixels_program(function: Callable[[Params, Array], Any], mesh: Mesh) -> Any:
+    """A function of parameters and a batch of pixels, on all devices."""
+    return devices.jit(devices.per_device(function, mesh, (REPLICATED, BY_IMAGE), BY_IMAGE))
 
 
 def load(
@@ -67,7 +67,12 @@ def load(
     """
     model, path = load_model(source := os.fspath(source), method), as_path(source)
     place = str(absolute(path)) if path.exists() else source
-    return Predictor(model, choose_compute(model.backbone, precision, attention), num_devices, place)
+    return Predictor(
+        model,
+        choose_compute(model.backbone, precision, attention, fast=model.second_look),
+        num_devices,
+        place,
+    )
 
 
 class Predictor:
@@ -88,7 +93,8 @@ class Predictor:
         self._batch_size = default_batch_size(spec, self._mesh)
         if self.network.backbone.compute.chunked:
             self._batch_size = self._mesh.size * self.network.chunk_size
-        self._forward = pixels_program(self.network, self._mesh)
+        self._forward = pixels_program(self.network.on_pixels, self._mesh)
+        self._first_look = pixels_program(self.network.first_look, self._mesh)
 
     def __repr__(self) -> str:
         return f"Predictor({self.num_parts} parts, {len(self.class_names)} classes, {self.image_size} pixels)"
@@ -100,17 +106,27 @@ class Predictor:
         return (self.network if self._mesh.size == 1 else plain).on_pixels(params, pixels)
 
     def preprocess(self, images: Source | Iterable[Source]) -> UInt8[np.ndarray, "images size size 3"]:
-        """Evaluation's crop of each image."""
-        return np.stack([Windows.of(image, self.network.view, False).squares[0] for image in _each(images)])
+        """The crop of each image that labels and `part_maps` come from."""
+        return np.stack([windows.squares[0] for windows in _raising(self._windows(_each(images), False))])
+
+    def maps_of(self, crops: UInt8[np.ndarray, "images size size 3"]) -> np.ndarray:
+        """The part maps of crops from `preprocess`, which are taken as they are."""
+        photos = (types.SimpleNamespace(squares=[crop]) for crop in crops)
+        return np.stack([outputs.maps for _, (outputs,) in self._run(self._forward, photos)])
+
+    def regions(self, images: Iterable[Any]) -> list[Region]:
+        """Where the first look finds each image's object."""
+        return [crop.regions[0] for crop in _raising(self._windows(images, False))]
 
     def predict(self, images: Source | Iterable[Source], masks: bool = False) -> Prediction:
         """Takes paths, PIL images or uint8 arrays. `masks` also finds the parts of each whole photo."""
-        side, parts = self.network.backbone.spec.grid * self.network.head.enlargement, self.num_parts
-        maps, part_logits, concepts, found, tiles = [], [], [], [], list[Image.Image]()
+        side, parts = self.network.map_side, self.num_parts
+        maps, part_logits, concepts, boxes, found, tiles = [], [], [], [], [], list[Image.Image]()
         for photo in self.outputs(_each(images), whole=masks):
             maps.append(photo.maps[0].copy())
             part_logits.append(np.array(photo.outputs.part_logits))
             concepts.append(() if photo.outputs.concepts is None else expit(photo.outputs.concepts))
+            boxes.append(photo.windows.box)
             found += [photo.mask()] if masks else []
             if len(tiles) < overlays.PICTURED:
                 tiles.append(Image.fromarray(photo.windows.squares[0]))
@@ -120,7 +136,7 @@ class Predictor:
 
         logits = stacked(part_logits, parts, len(self.class_names)) if self.network.classifies else None
         arrays = stacked(maps, side, side, parts + 1), logits, stacked(concepts, len(self.concept_names))
-        return Prediction(self.class_names, *arrays, found if masks else None, tiles)
+        return Prediction(self.class_names, *arrays, stacked(boxes, 4), found if masks else None, tiles)
 
     def explain(self, image: Source) -> Image.Image:
         """The predicted class's prototypes, each with its training patch, activation here and score."""
@@ -130,42 +146,64 @@ class Predictor:
         return self.explainer.picture(Image.fromarray(photo.windows.squares[0]), evidence)
 
     def outputs(self, images: Iterable[Any], whole: bool) -> Iterator[PhotoOutputs]:
-        for photo in self.stream(images, whole):
-            if isinstance(photo, UserError):
-                raise photo
-            yield photo
+        return _raising(self.stream(images, whole))
 
     def stream(self, images: Iterable[Any], whole: bool) -> Iterator[PhotoOutputs | UserError]:
         """Each image in order, or why it could not be read. It holds only a few at a time."""
-        read = functools.partial(_windows_or_error, view=self.network.view, whole=whole)
-        with ThreadPoolExecutor(_THREADS) as pool:
-            reading = prefetch((pool.submit(read, image) for image in map(settled, images)), 2 * _THREADS)
-            photos, again = itertools.tee(future.result() for future in reading)
-            outputs = self._run(x for photo in again if isinstance(photo, Windows) for x in photo.squares)
-            for photo in photos:
-                if isinstance(photo, UserError):
-                    yield photo
-                else:
-                    own = list(itertools.islice(outputs, len(photo.squares)))
-                    yield PhotoOutputs(photo, np.stack([square.maps for square in own]), own[0])
+        for photo, own in self._run(self._forward, self._windows(images, whole)):
+            yield PhotoOutputs(photo, np.stack([square.maps for square in own]), own[0]) if own else photo
 
-    def _run(self, squares: Iterator[np.ndarray]) -> Iterator[Outputs]:
-        """The outputs of each square, and then of the last batch's padding."""
+    def _windows(self, images: Iterable[Any], whole: bool) -> Iterator[Any]:
+        """What the model sees of each image, or why it could not be read."""
+        view, sources = self.network.view, map(settled, images)
+        if not self.network.second_look:
+            return _in_threads(lambda image: Windows.of(open_photo(image), view, whole), sources)
 
-        def started() -> Iterator[Outputs]:
+        def second(photo: Any, scores: list[np.ndarray]) -> Any:
+            return photo.at([region_among(photo.regions, scores)], view.size) if scores else photo
+
+        tiled = _in_threads(lambda image: Crop.of(open_photo(image), view.size), sources)
+        return _in_threads(lambda pair: second(*pair), self._run(self._first_look, tiled))
+
+    def _run(self, program: Any, photos: Iterator[Any]) -> Iterator[tuple[Any, list[Any]]]:
+        """Each photo with the results of its squares, of which one that could not be read has none."""
+        photos, again = itertools.tee(photos)
+        squares = (square for photo in again for square in getattr(photo, "squares", ()))
+
+        def started() -> Iterator[Any]:
             while batch := list(itertools.islice(squares, self._batch_size)):
                 padded = np.stack(batch + batch[-1:] * (self._batch_size - len(batch)))
-                yield self._forward(self.params, devices.place(padded, self._mesh, BY_IMAGE))
+                yield program(self.params, devices.place(padded, self._mesh, BY_IMAGE))
 
-        for outputs in prefetch(started()):
-            yield from map(jax.device_get(outputs).of_image, range(self._batch_size))
+        results = (
+            jax.tree.map(operator.itemgetter(index), batch)
+            for batch in map(jax.device_get, prefetch(started()))
+            for index in range(self._batch_size)
+        )
+        for photo in photos:
+            yield photo, list(itertools.islice(results, len(getattr(photo, "squares", ()))))
 
 
-def _windows_or_error(image: Source, view: View, whole: bool) -> Windows | UserError:
-    try:
-        return Windows.of(image, view, whole)
-    except UserError as error:
-        return error
+def _in_threads(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """Each item's result or UserError, in order."""
+
+    def attempt(item: Any) -> Any:
+        try:
+            return read(item)
+        except UserError as error:
+            return error
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        yield from (
+            x.result() for x in prefetch((pool.submit(attempt, item) for item in items), 2 * _THREADS)
+        )
+
+
+def _raising(results: Iterable[Any]) -> Iterator[Any]:
+    for result in results:
+        if isinstance(result, UserError):
+            raise result
+        yield result
 
 
 def _each(images: Source | Iterable[Source]) -> Iterable[Source]:

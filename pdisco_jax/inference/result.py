@@ -19,9 +19,10 @@ class Prediction:
     """Parts are numbered from 1, as in pictures and masks: part k is index k - 1 of an array."""
 
     class_names: tuple[str, ...]
-    part_maps: Float[np.ndarray, "images grid grid channels"]  # of evaluation's crop; the background is last
+    part_maps: Float[np.ndarray, "images grid grid channels"]  # over `boxes`; the background is last
     _part_logits: Float[np.ndarray, "images parts classes"] | None
     concepts: Float[np.ndarray, "images concepts"]  # probabilities, for the model's `concept_names`
+    boxes: Float[np.ndarray, "images 4"]  # left, top, right and bottom, in the upright photo's pixels
     masks: list[Image.Image] | None  # of each whole photo, at its own size, if they were asked for
     _tiles: list[Image.Image]  # the first few crops, for `picture`
 

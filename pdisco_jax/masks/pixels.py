@@ -11,6 +11,7 @@ from pdisco_jax.masks.colours import part_colours
 from pdisco_jax.runtime import resampling
 
 FINEST = 1024  # pixels on the longer side. Maps hold no finer detail.
+_MAX_SHOWN = 1280
 
 
 def label_pixels(maps: Any, size: tuple[int, int], align_corners: bool = False) -> Any:
@@ -27,14 +28,26 @@ def label_pixels(maps: Any, size: tuple[int, int], align_corners: bool = False) 
 
 
 def photo_mask(maps: Float[np.ndarray, "rows columns channels"], size: tuple[int, int]) -> Image.Image:
-    """An indexed image, in the parts' colours, for a photo of this width and height."""
-    # Only the parts that win a patch are enlarged, so the cost does not grow with K.
+    """An indexed image, in the parts' colours, of this width and height."""
+    return coloured(numbered(maps, size), maps.shape[-1] - 1)
+
+
+def numbered(maps: Float[np.ndarray, "rows columns channels"], size: tuple[int, int]) -> Image.Image:
+    # Only the parts that win somewhere are enlarged, so the cost does not grow with K.
     shown = np.union1d(maps.argmax(-1), maps.shape[-1] - 1)
     among_shown = label_pixels(maps[..., shown], fitted(size, FINEST))
     numbers = np.append(0, shown[:-1] + 1).astype(np.uint8)[among_shown]
-    mask = Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST)
-    mask.putpalette(bytes(3) + part_colours(maps.shape[-1] - 1).tobytes())
+    return Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST)
+
+
+def coloured(mask: Image.Image, num_parts: int) -> Image.Image:
+    mask.putpalette(bytes(3) + part_colours(num_parts).tobytes())
     return mask
+
+
+def for_overlays(image: Image.Image) -> Image.Image:
+    """The image, small enough for many to wait in a queue."""
+    return image.resize(fitted(image.size, _MAX_SHOWN), Image.Resampling.BILINEAR, reducing_gap=2)
 
 
 def fitted(size: tuple[int, int], longest: int) -> tuple[int, int]:

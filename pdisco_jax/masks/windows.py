@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from typing import Self
 
 import numpy as np
@@ -10,30 +9,26 @@ from jaxtyping import Float, UInt8
 from PIL import Image
 
 from pdisco_jax.data.images import ImageFile
-from pdisco_jax.data.photos import Photo, Source, as_image, as_shown, shown_size
 from pdisco_jax.data.transforms import CentreCrop, View
-from pdisco_jax.masks.pixels import fitted
+from pdisco_jax.masks.pixels import for_overlays, photo_mask
 from pdisco_jax.runtime import resampling
-from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.runtime.files import as_path
 
-_MAX_SHOWN = 1280  # pixels on the longer side
 _MAX_STRIDE = 0.6  # of a window
 _NEGLIGIBLE = 0.02  # of a window: a margin that the nearest patch covers
 
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    image: Image.Image  # as a viewer shows it, and small enough for many to wait in a queue
+    image: Image.Image  # for overlays
     size: tuple[int, int]  # the width and height of the original
     squares: list[UInt8[np.ndarray, "side side 3"]]  # evaluation's crop comes first
     starts: list[float]  # of each along the longer side, in windows
     length: float  # of that side, in windows
 
     @classmethod
-    def of(cls, source: Source | ImageFile, view: View, whole: bool) -> Self:
-        image, size = _open(source, side := view.size)
-        shown = image.resize(fitted(image.size, _MAX_SHOWN), Image.Resampling.BILINEAR, reducing_gap=2)
+    def of(cls, photo: ImageFile, view: View, whole: bool) -> Self:
+        image, size = photo.decode(side := view.size), photo.size()
+        shown = for_overlays(image)
         if not isinstance(crop := view.crop(*image.size), CentreCrop):  # One square holds the whole photo.
             return cls(shown, size, [crop.image(image)], [0.0], 1.0)
         centre, slack = max(crop.corner), max(crop.resized) - side
@@ -46,6 +41,17 @@ class Windows:
         pixels, is_wide = np.asarray(crop.resize(image)), size[0] >= size[1]
         squares = [pixels[:, at : at + side] if is_wide else pixels[at : at + side] for at in starts]
         return cls(shown, size, squares, [start / side for start in starts], 1 + slack / side)
+
+    @property
+    def box(self) -> np.ndarray:
+        """The left, top, right and bottom of evaluation's crop, in the photo's pixels."""
+        start, end = self.starts[0] / self.length, (self.starts[0] + 1) / self.length
+        return np.multiply(
+            (start, 0, end, 1) if self.size[0] >= self.size[1] else (0, start, 1, end), self.size * 2
+        )
+
+    def mask(self, maps: Float[np.ndarray, "windows grid grid channels"]) -> Image.Image:
+        return photo_mask(self.join(maps), self.size)
 
     def join(
         self, maps: Float[np.ndarray, "windows grid grid channels"]
@@ -64,15 +70,3 @@ class Windows:
             joined[covered] += np.tensordot((trust * reads).astype(np.float32), window, 1)
             trusted[covered] += trust[..., None]
         return (joined / trusted).swapaxes(0, 1) if is_wide else joined / trusted
-
-
-def _open(source: Source | ImageFile, side: int) -> tuple[Image.Image, tuple[int, int]]:
-    if isinstance(source, str | os.PathLike):
-        try:
-            content = as_path(source).read_bytes()
-        except OSError as error:
-            raise UserError(f"Cannot read {source} ({error.strerror}).") from error
-        source = Photo(os.fspath(source), lambda: content)
-    if isinstance(source, ImageFile):
-        return source.decode(at_least=side), source.size()
-    return as_shown(image := as_image(source), "An image"), shown_size(image)

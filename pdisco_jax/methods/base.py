@@ -79,7 +79,7 @@ class Method:
     # Both tables add to those of the base classes, and None removes an entry.
     settings: ClassVar[dict[str, Any]] = {}  # a `Setting` or a default, by dotted key
     variants: ClassVar[dict[str, Any]] = {
-        "fast": {"data.augment": False, "model.backbone_mode": "frozen"},
+        "fast": {"data.augment": False, "model.backbone_mode": "frozen", "model.second_look": True},
         "frozen": {"model.backbone_mode": "frozen"},
         "cached": {"model.backbone_mode": "frozen", "data.cached_views": 4},
     }
@@ -100,7 +100,13 @@ class Method:
             raise UserError(f"{config.method} needs a grid of {self.smallest_grid}. Raise data.image_size.")
         self.config, self.task = config, task
         normalisation = Normalisation() if config.data.normalise else UNNORMALISED
-        self.network = Network(spec.module(Compute()), self.make_head(), normalisation, config.data.framing)
+        self.network = Network(
+            spec.module(Compute()),
+            self.make_head(),
+            normalisation,
+            config.data.framing,
+            config.model.second_look,
+        )
 
     @classmethod
     def check(cls, config: ConfigDict) -> None:
@@ -115,6 +121,8 @@ class Method:
             yield from because("the schedule is not `step`", "optimizer.drop_every", "optimizer.drop_to")
         if config.model.init_from:
             yield from because("the run starts from a trained model", "model.backbone", "model.start")
+        if config.model.second_look:
+            yield from because("the outline sets the maps' resolution", "model.enlargement")
         if cls.spans_batch:
             yield from because("this method takes each batch whole", "train.group_size")
 
@@ -175,7 +183,7 @@ class Method:
         (scope, top, *_), network = name.split("/"), self.network
         if scope == "backbone" and network.backbone.spec.is_trained(name, self.config.model.backbone_mode):
             return BUFFERS if network.backbone.spec.is_buffer(name) else "backbone"
-        if scope == "backbone" or scope in self.task.backbones:
+        if scope in ("backbone", "foreground", *self.task.backbones):
             return None
         is_learnt = scope == "head" and network.collection_of(name) == "params"
         return network.head.rate_groups.get(top, "classifier") if is_learnt else BUFFERS

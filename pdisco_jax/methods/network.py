@@ -8,16 +8,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from pdisco_jax.backbones.base import BATCH_STATS, Features, Grids, Module, Params, Spec
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.transforms import Normalisation, View
-from pdisco_jax.methods.head import Head, Outputs
+from pdisco_jax.masks.outline import PIXELS_PER_PATCH, colours_of, outline, with_outline
+from pdisco_jax.methods.head import FULL, Head, Outputs
 from pdisco_jax.runtime.errors import UserError
 
 Inputs = Float[Array, "batch size size 3"] | Features
+
+# Linear probes for the foreground, on a whole photo and on the object's crop: weights, then a bias.
+FIRST_PROBE, SECOND_PROBE = "foreground/first_look", "foreground/second_look"
 
 _TOKENS_IN_A_CHUNK = 600
 
@@ -28,6 +33,7 @@ class Network:
     head: Head
     normalisation: Normalisation = dataclasses.field(default_factory=Normalisation)
     framing: str = "centre"
+    second_look: bool = False  # whether it sees the crop of an object that it found, and outlines it
 
     @property
     def view(self) -> View:
@@ -36,6 +42,10 @@ class Network:
     @property
     def classifies(self) -> bool:
         return _trace_head(self.head, self.backbone.spec)[0].logits is not None
+
+    @property
+    def map_side(self) -> int:
+        return self.backbone.spec.grid * (PIXELS_PER_PATCH if self.second_look else self.head.enlargement)
 
     @property
     def chunk_size(self) -> int:
@@ -58,13 +68,33 @@ class Network:
 
     def features(self, params: Params, images: Array, **options: Any) -> Features:
         variables = backbone_variables(self.backbone.spec, params)
-        return self.chunked(functools.partial(self.backbone.features, variables, **options), images)
+        features = self.chunked(functools.partial(self.backbone.features, variables, **options), images)
+        return features | ({"colours": self._colours(images)} if self.second_look else {})
 
-    def chunked(self, function: Callable[[Array], Any], images: Array) -> Any:
+    def foreground_scores(self, params: Params, probe: str, grids: Grids) -> Array:
+        return jnp.matmul(grids.frozen, params[probe][:-1], precision=FULL) + params[probe][-1]
+
+    def first_look(self, params: Params, pixels: Array) -> Float[Array, "batch grid grid"]:
+        """The foreground's scores in whole photos."""
+        return self.foreground_scores(params, FIRST_PROBE, self.grids(params, self.normalisation(pixels)))
+
+    def outlined(self, params: Params, inputs: Inputs, grids: Grids, outputs: Outputs) -> Outputs:
+        if not self.second_look:
+            return outputs
+        colours = inputs["colours"] if isinstance(inputs, dict) else self._colours(inputs)
+        scores = self.foreground_scores(params, SECOND_PROBE, grids)
+        logits = self.chunked(lambda both: outline(*both), (scores, colours), together=1)
+        return outputs._replace(maps=with_outline(outputs.maps, logits))
+
+    def _colours(self, images: Array) -> Array:
+        mean, std = (255 * np.array(x, np.float32) for x in (self.normalisation.mean, self.normalisation.std))
+        return colours_of(images, self.backbone.spec.grid) * std + mean
+
+    def chunked(self, function: Callable[[Any], Any], batch: Any, together: int = 0) -> Any:
         if not self.backbone.compute.chunked:
-            return function(images)
-        together = math.gcd(len(images), self.chunk_size)
-        chunks = jax.lax.map(function, images.reshape(-1, together, *images.shape[1:]))
+            return function(batch)
+        together = together or math.gcd(len(batch), self.chunk_size)
+        chunks = jax.lax.map(function, jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), batch))
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), chunks)
 
     def apply_head(self, params: Params, tokens: Array, *inputs: Any, **options: Any) -> Any:
@@ -83,7 +113,8 @@ class Network:
         return grids, _flat("backbone", changed)
 
     def __call__(self, params: Params, inputs: Inputs, *draws: Array | None) -> Outputs:
-        return self.apply_head(params, self.tokens(params, inputs), *draws)
+        grids = self.grids(params, inputs)
+        return self.outlined(params, inputs, grids, self.apply_head(params, grids.tokens, *draws))
 
     def on_pixels(self, params: Params, pixels: Array) -> Outputs:
         """The outputs for pixels from 0 to 255, with any leading axes or none."""
@@ -96,7 +127,10 @@ class Network:
     def init(self, key: PRNGKeyArray) -> Params:
         side = self.backbone.spec.image_size
         variables = jax.jit(lambda key: self.backbone.init(key, jnp.zeros((1, side, side, 3))))(key)
-        return _flat("backbone", variables) | self.init_head(key)
+        probes = dict.fromkeys(
+            (FIRST_PROBE, SECOND_PROBE) * self.second_look, jnp.zeros(self.backbone.spec.width + 1)
+        )
+        return _flat("backbone", variables) | probes | self.init_head(key)
 
     def init_head(self, key: PRNGKeyArray) -> Params:
         return _flat("head", jax.jit(lambda key: self.head.init(key, _no_tokens(self.backbone.spec)))(key))
@@ -109,7 +143,10 @@ class Network:
         return _trace_head(self.head, self.backbone.spec)[1][name]
 
     def with_enlargement(self, enlargement: int) -> "Network":
-        return dataclasses.replace(self, head=self.head.clone(enlargement=enlargement))
+        """The network with finer maps. An outline sets their resolution itself."""
+        return dataclasses.replace(
+            self, head=self.head.clone(enlargement=1 if self.second_look else enlargement)
+        )
 
     def with_compute(self, compute: Compute) -> "Network":
         return dataclasses.replace(self, backbone=self.backbone.clone(compute=compute))

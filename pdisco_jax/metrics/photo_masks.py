@@ -35,6 +35,7 @@ class PhotoMasks:
             self.counts[1] = self.counts[UNLABELLED]
             sides = [side[[0, 2]] for side in sides]
         self.counts[UNLABELLED] = 0
+        self.photos = len(sides)
         self._sides = np.stack(sides)[:, :2]  # background and object, true by found
 
     def compute(self) -> Scores:

@@ -1,7 +1,6 @@
 """What a report keeps from a pass over a split. Its size does not grow with the split's."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,10 +23,11 @@ _COLLAPSED = 0.05  # of the maps
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
     example: Example
-    maps: np.ndarray
+    mask: Image.Image
     areas: np.ndarray  # each channel's share of the maps
     logits: Any  # None with no classifier
     contributions: Any  # each part's to the highest logit
+    is_wrong: bool
     evidence: Evidence | None
 
     @property
@@ -39,17 +39,9 @@ class Finding:
         return float(softmax(self.logits).max())
 
     @property
-    def is_wrong(self) -> bool:
-        return self.logits is not None and self.example.label not in (None, self.predicted)
-
-    @property
     def margin(self) -> float:
         """How far the true class is behind the predicted one."""
         return float(self.logits.max() - self.logits[self.example.label])
-
-    @functools.cached_property
-    def mask(self) -> Image.Image:
-        return photo_mask(self.maps.astype(np.float32), (TILE, TILE))
 
 
 class Findings:
@@ -62,19 +54,32 @@ class Findings:
         self.shown: list[Finding] = []
         self.mistakes: list[Finding] = []
         self.area = self.presence = np.zeros(1)  # by channel: the mean share of maps, and of images
+        self.empty = 0.0  # the share of images with no object
 
     def __call__(self, outputs: Outputs) -> None:
         for index, example in zip(range(len(outputs.maps)), self._upcoming, strict=False):
             own = outputs.of_image(index)
-            maps = np.array(own.maps, np.float16)
+            maps = np.asarray(own.maps)
             logits = None if own.logits is None else np.array(own.logits)
-            areas = np.bincount(own.maps.argmax(-1).ravel(), minlength=maps.shape[-1]) / maps[..., 0].size
+            areas = np.bincount(maps.argmax(-1).ravel(), minlength=maps.shape[-1]) / maps[..., 0].size
             self.area = self.area + areas / self.total
+            self.empty += bool(areas[-1] > 1 - _COLLAPSED / 10) / self.total
             self.presence = self.presence + (areas > 0) / self.total
+            is_wrong = logits is not None and example.label not in (None, logits.argmax())
+            if not (is_wrong or id(example) in self._wanted):
+                continue
             shares = None if logits is None else np.array(own.contributions[:, logits.argmax()])
-            finding = Finding(example, maps, areas, logits, shares, self.explainer.evidence(own))
+            finding = Finding(
+                example,
+                photo_mask(maps, (TILE, TILE)),
+                areas,
+                logits,
+                shares,
+                is_wrong,
+                self.explainer.evidence(own),
+            )
             self.shown += [finding] * (id(example) in self._wanted)
-            self.mistakes += [finding] * finding.is_wrong
+            self.mistakes += [finding] * is_wrong
         self.mistakes = sorted(self.mistakes, key=lambda finding: -finding.margin)[:_MAX_MISTAKES]
 
     def warnings(self) -> list[str]:
@@ -86,6 +91,10 @@ class Findings:
             found.append(
                 f"The background has collapsed: it covers {background:.1%} of the images. "
                 "Unless the photos are framed that way, try another seed or the fast recipe."
+            )
+        elif self.empty > _COLLAPSED:
+            found.append(
+                f"No object was found in {self.empty:.0%} of the images, so the foreground is doubtful."
             )
         return found
 

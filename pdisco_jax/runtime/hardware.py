@@ -17,5 +17,11 @@ def accelerator_extra(root: Path = Path("/")) -> str | None:
     return "cuda" if any((root / name).exists() for name in _NVIDIA_FILES) else None
 
 
+def cpu_has_bfloat16(root: Path = Path("/")) -> bool:
+    """Whether Linux lists x86's instructions for it. On other CPUs it is no faster than float32."""
+    info = root / "proc/cpuinfo"
+    return info.exists() and "avx512_bf16" in info.read_text()
+
+
 if __name__ == "__main__":
     print(accelerator_extra() or "")

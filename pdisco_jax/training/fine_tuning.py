@@ -29,6 +29,7 @@ def follow(config: Config, parent: Model) -> None:
         "data.image_size": parent.backbone.image_size,
         "data.normalise": parent.normalisation != UNNORMALISED,
         "data.framing": parent.framing,
+        "model.second_look": parent.second_look and config.model.second_look,
     }
     current, chosen = dict(flatten(config)), config.chosen()
     for key in set(_ARCHITECTURE) & set(chosen) & stored.keys():

@@ -4,28 +4,26 @@ import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from pdisco_jax.backbones.base import Params
-from pdisco_jax.data.dataset import SPLITS, Dataset, across_classes
+from pdisco_jax.data.dataset import SPLITS, Dataset
 from pdisco_jax.data.pipeline import Batch, evaluation_batches
 from pdisco_jax.data.transforms import View
-from pdisco_jax.discovery.sample import MAX_IMAGES, Sample
+from pdisco_jax.discovery.sample import Sample
 from pdisco_jax.inference.encoder import Encoder, Encoding, trace_extras
 from pdisco_jax.inference.evaluation import needs_noise
 from pdisco_jax.inference.feature_cache import FeatureCache
 from pdisco_jax.methods.base import Method
-from pdisco_jax.methods.network import Network
+from pdisco_jax.methods.network import within
 from pdisco_jax.runtime import hosts
-from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.progress import with_progress
 from pdisco_jax.runtime.rng import random_key
 from pdisco_jax.training.fine_tuning import inherited_head
+from pdisco_jax.training.sampling import Survey
 from pdisco_jax.weights.model import Model
 
 log = logging.getLogger(__name__)
@@ -41,20 +39,21 @@ def prepare(
 ) -> tuple[Dataset, Params, Callable[[Batch], Batch]]:
     """The data with any cached features, the initial parameters, and what recomputes uncached ones."""
     config, plain = method.config, Encoding(method.network.view)
-    encoder = functools.cache(lambda: Encoder(method, backbones, mesh))
+    encoder = functools.cache(functools.partial(Encoder, method, backbones, mesh))
+    probes = within("foreground", parent.params) if parent else {}
+    survey = functools.cache(lambda: Survey(method.network, encoder(), backbones, probes))
+    if method.network.second_look:  # It depends on no seed and no step, so a resumed run finds it again.
+        dataset = survey().first_look(dataset)
     if views := _cached_views(method, backbones):
         dataset = _with_features(dataset, FeatureCache(encoder(), 1e9 * config.data.cache_gb), plain, views)
     elif not resuming:  # caching reads every image anyway
         _read_every_image(dataset, 16 * mesh.size)
+    if method.network.second_look:
+        survey().second_look(dataset.train)
+        backbones = backbones | survey().probes
 
     def sample() -> Sample:
-        if not method.network.backbone.spec.has_class_token:
-            raise UserError("Clustering needs a ViT as model.backbone. Change it, or set model.start=random.")
-        chosen = across_classes(dataset.train, MAX_IMAGES)
-        log.info("Finding parts by clustering %d images.", len(chosen))
-        cached = [read for example in chosen for read in example.cached.get("plain", ())]
-        records = (read() for read in cached) if cached else encoder().encode(plain, chosen)
-        return Sample.of(_with_tokens(method.network, backbones, records))
+        return survey().sample(dataset.train)
 
     key = random_key(config.seed, "head")
     is_known = resuming or (parent and jax.eval_shape(method.init, key).keys() <= parent.params.keys())
@@ -70,17 +69,6 @@ def _cached_views(method: Method, backbones: Params) -> Encoding | None:
     data, extras = method.config.data, trace_extras(method, backbones)
     count = data.cached_views if (is_random := data.augment or extras.is_random) else 1
     return Encoding(method.view, count, extras=extras.digest, is_random=is_random) if count else None
-
-
-def _with_tokens(network: Network, params: Params, records: Iterable[np.void]) -> Iterator[Any]:
-    """Each record, with the tokens that one cut before an inserted block lacks."""
-    if not network.backbone.spec.inserted:
-        yield from records
-        return
-    finish, params = jax.jit(network.grids), jax.device_put(params)
-    for record in records:
-        tokens = np.asarray(finish(params, {"stream": record["stream"][None].astype(np.float32)}).frozen)[0]
-        yield {"tokens": tokens, "attention": record["attention"], "cls_similarity": record["cls_similarity"]}
 
 
 def _with_features(dataset: Dataset, cache: FeatureCache, plain: Encoding, views: Encoding) -> Dataset:

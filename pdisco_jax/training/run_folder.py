@@ -1,6 +1,7 @@
 """A run's folder belongs to one recipe, one backbone, one training set and one live run."""
 
 import contextlib
+import logging
 import tempfile
 from collections.abc import Callable, Container, Iterator
 
@@ -17,9 +18,24 @@ from pdisco_jax.runtime.files import mark_as_output, read_json, remove_dead_draf
 from pdisco_jax.weights import model
 from pdisco_jax.weights.model import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, is_ours, read_versioned
 
+log = logging.getLogger(__name__)
+
 _IMAGES_FILE = "training_images.json"
+# The settings in which bundled recipes differ from those of format 1.
+CHANGED_RECIPES = ("model.second_look", "model.foreground", "model.assignment", "train.first_epochs")
 
 Unused = Callable[[list[str]], Container[str]]  # which of these settings can change nothing
+
+
+def keep_earlier_recipe(workdir: epath.Path, config: Config) -> None:
+    """Lets a run of format 1 finish by the command that began it, with the recipe that it began with."""
+    if has_results(workdir) and (stored := read_versioned(workdir / CONFIG_FILE))["format_version"] == 1:
+        changes, chosen = config.changes_from(dict(flatten(stored["config"]))), config.chosen()
+        if kept := {key: changes[key][0] for key in CHANGED_RECIPES if key in changes and key not in chosen}:
+            log.warning(
+                "%s keeps the recipe of release 0.1.0. For today's, choose another --workdir.", workdir
+            )
+            config.adopt(kept)
 
 
 @contextlib.contextmanager

@@ -44,6 +44,11 @@ def convert(
         _write_state_dict(weights.to_torch(), destination)
     elif to == "torch":
         _write_for_the_authors(weights, destination)
+        if weights.second_look:
+            log.warning(
+                "The authors' model has no second look and no outline, so both are left out. Give it each "
+                "object's crop (`model.preprocess`) for the same labels. Its parts will spill over the edges."
+            )
     elif _names_a_file(destination):
         raise UserError(f"A model is a folder, unlike {destination}. For PyTorch's layout, add --to torch.")
     else:

@@ -20,7 +20,7 @@ from pdisco_jax.weights.backbone import Backbone, family_of
 from pdisco_jax.weights.exemplars import Exemplars, read_exemplars, write_exemplars
 from pdisco_jax.weights.tensors import WEIGHTS_FILE, read_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no second look
 CONFIG_FILE = "config.json"
 MODEL_FOLDER, METRICS_FILE = "model", "metrics.json"  # inside a run
 
@@ -36,9 +36,12 @@ class Model:
     framing: str = "centre"
     exemplars: Exemplars = dataclasses.field(default_factory=dict, repr=False)
     trained_on: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)  # images' short hashes
+    second_look: bool = False
 
     def network(self, compute: Compute) -> Network:
-        return Network(self.backbone.module(compute), self.head, self.normalisation, self.framing)
+        return Network(
+            self.backbone.module(compute), self.head, self.normalisation, self.framing, self.second_look
+        )
 
     @property
     def classifies(self) -> bool:
@@ -69,6 +72,7 @@ def save_model(model: Model, folder: epath.Path) -> None:
         "preprocessing": {
             "image_size": model.backbone.image_size,
             "framing": model.framing,
+            "second_look": model.second_look,
             **dataclasses.asdict(model.normalisation),
         },
         "class_names": model.class_names,
@@ -98,6 +102,7 @@ def read_model(folder: epath.Path, method: str | None = None, params: Params | N
             preprocessing.get("framing", "centre"),
             read_exemplars(folder),
             frozenset(description["trained_on"].split()),
+            preprocessing.get("second_look", False),
         )
     except (KeyError, TypeError) as error:
         raise UserError(
@@ -120,10 +125,10 @@ def read_versioned(path: epath.Path) -> dict[str, Any]:
     if not is_ours(path):
         raise UserError(f"{path} is missing or was not written by pdisco_jax. Give another folder.")
     description = read_json(path)
-    if description["format_version"] != FORMAT_VERSION:
+    if description["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise UserError(
             f"{path} has format version {description['format_version']}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade pdisco_jax."
+            f"up to version {FORMAT_VERSION}. Upgrade pdisco_jax."
         )
     return description
 

@@ -40,7 +40,8 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
     split = "validation" if dataset.validation else "train"  # K is a setting, so test images stay out of it
     size = first.data.image_size
     examples = across_classes(dataset.split(split), _SCORED)
-    images = list(map(View(size, first.data.framing).plain, examples))
+    photos: Any = [example.image for example in examples]
+    images = framed = np.stack(list(map(View(size, first.data.framing).plain, examples)))
     pictured = range(0, len(images), -(-len(images) // overlays.PICTURED))
 
     runs: list[dict[str, Any]] = []
@@ -48,12 +49,13 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
     for config in configs:
         folder = workdir / f"k{config.model.num_parts}"
         model = train(config, folder, dataset)
-        maps = model.predict(images).part_maps
+        images = model.preprocess(photos) if config.model.second_look else framed
+        maps = model.maps_of(images)
         usage = np.eye(maps.shape[-1], dtype=bool)[maps.argmax(-1)].any(axis=(1, 2))[:, :-1].mean(axis=0)
         scores = {
             "num_parts": config.model.num_parts,
             **{f"{split}_top1": row[accuracy] for row in read_history(folder) if accuracy in row},  # the last
-            "equivariance": 100 * _equivariance(model, np.stack(images), maps),
+            "equivariance": 100 * _equivariance(model, images, maps),
             "mean_usage": 100 * float(usage.mean()),
             "least_usage": 100 * float(usage.min()),
         }
@@ -75,6 +77,6 @@ def _equivariance(model: Predictor, pixels: np.ndarray, maps: np.ndarray) -> flo
     warps = jax.vmap(lambda key: draw_warp(key, SHIFT * size))(keys)
     grey = np.float32(115)  # about where normalised pixels are 0, which is what the loss fills with
     warped = jax.jit(jax.vmap(warp_image))(pixels - grey, warps) + grey
-    moved = model.predict(np.asarray(warped).round().astype(np.uint8)).part_maps
+    moved = model.maps_of(np.asarray(warped).round().astype(np.uint8))
     back = jax.jit(jax.vmap(lambda maps, warp: warp_back(maps, warp, size)))(moved, warps)
     return 1 - float(jax.jit(losses.equivariance)(maps, back))

@@ -1,6 +1,7 @@
 """A whole evaluation: from a model and data to scores and a report."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.config.settings import check_setting
 from pdisco_jax.data.dataset import Dataset, Example, across_classes
 from pdisco_jax.data.in_memory import as_dataset
-from pdisco_jax.inference.evaluation import Evaluator, score_whole_photos
+from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.inference.forward import Forward
 from pdisco_jax.inference.predictor import Predictor
 from pdisco_jax.masks.pixels import photo_mask
@@ -23,6 +24,7 @@ from pdisco_jax.report.pages import write_page, write_report
 from pdisco_jax.runtime import devices
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
+from pdisco_jax.runtime.progress import progress_bar
 from pdisco_jax.training import run_folder
 from pdisco_jax.weights.loading import load_model
 
@@ -68,17 +70,37 @@ class Scorer:
         if stored.classifies:
             dataset = dataset.with_classes(stored.class_names or stored.names_for(dataset.class_names))
 
+        if enlargement and stored.second_look:
+            raise UserError("This model's outline sets its maps' resolution. Leave out the enlargement.")
         head = stored.head.clone(enlargement=enlargement or stored.head.enlargement)
-        chosen = loaded.network.backbone.compute if loaded else choose_compute(stored.backbone, **compute)
+        chosen = (
+            loaded.network.backbone.compute
+            if loaded
+            else choose_compute(stored.backbone, **compute, fast=stored.second_look)
+        )
         stored = dataclasses.replace(stored, head=head, framing=framing or stored.framing)
         self.model, self.dataset, self.split = Predictor(stored, chosen, num_devices, source), dataset, split
         self.forward = Forward(self.model.network, mesh, batch_size, protocol, seed)
-        self.examples = dataset.split(split)
+        if stored.second_look:  # The keypoint error is fitted on the training images.
+            for name in {split, *["train"] * (dataset.split(split)[0].keypoints is not None)}:
+                self.dataset = _located(self.dataset, name, self.model)
+        self.examples = self.dataset.split(split)
         self.params = devices.place(self.model.params, mesh)
 
     def scores(self, findings: Findings | None = None) -> dict[str, Any]:
-        whole = score_whole_photos(self.model, self.examples)
-        return whole | Evaluator(self.forward, self.dataset).evaluate(self.params, self.split, findings)
+        evaluator = Evaluator(self.forward, self.dataset)
+        return evaluator.whole_photos(self.params, self.model, self.split) | evaluator.evaluate(
+            self.params, self.split, findings
+        )
+
+
+def _located(dataset: Dataset, split: str, model: Predictor) -> Dataset:
+    examples = getattr(dataset, split)
+    regions = model.regions(
+        progress_bar((x.image for x in examples), "Locating", len(examples), "photo", leave=False)
+    )
+    located: Any = {split: [dataclasses.replace(x, region=y) for x, y in zip(examples, regions, strict=True)]}
+    return dataclasses.replace(dataset, **located)
 
 
 def report(sources: Sequence[str], data: Any, out: str, **options: Any) -> None:
@@ -99,6 +121,8 @@ def _report_side_by_side(scorers: Iterable[Scorer], out: epath.Path) -> None:
     models, chosen = list[dict[str, Any]](), list[Example]()
     for scorer in scorers:
         chosen = chosen or across_classes(scorer.examples, overlays.PICTURED)
+        regions = scorer.model.regions(x.image for x in chosen) if scorer.model.stored.second_look else ()
+        chosen = [dataclasses.replace(x, region=y) for x, y in itertools.zip_longest(chosen, regions)]
         maps = (np.asarray(outputs.predicted.maps) for outputs in scorer.forward.each(scorer.params, chosen))
         model = {"name": scorer.model.source, "method": scorer.model.stored.method, "scores": scorer.scores()}
         tiles = [overlays.tile_of(example, scorer.model.stored.framing) for example in chosen]

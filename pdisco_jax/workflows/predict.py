@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from pdisco_jax.data.photos import files_under, photos_among
 from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
-from pdisco_jax.masks.pixels import FINEST, fitted, photo_mask
+from pdisco_jax.masks.pixels import FINEST, fitted
 from pdisco_jax.report import overlays
 from pdisco_jax.report.explanations import Evidence
 from pdisco_jax.runtime.errors import UserError
@@ -64,7 +64,7 @@ def predict_files(
             unread.append(path)
             return None
         maps, evidence = photo.windows.join(photo.maps), model.explainer.evidence(photo.outputs)
-        mask = photo_mask(maps, fitted(photo.windows.size, FINEST))
+        mask = photo.mask()
         files = _pictures(model, photo, mask, evidence, photos[path]) if pictures else {}
         for relative, content in files.items():
             (out / relative).parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +98,8 @@ def _describe(model: Predictor, photo: PhotoOutputs, maps: np.ndarray, mask: Ima
         scores = [contributions[:, best], leads / (leads.sum() or 1)]
 
     width, height = photo.windows.size
-    x, y, areas = _centroids_and_areas(np.asarray(mask), model.num_parts)
+    small = mask.resize(fitted(mask.size, FINEST), Image.Resampling.NEAREST)
+    x, y, areas = _centroids_and_areas(np.asarray(small), model.num_parts)
     columns = np.column_stack([maps[..., :-1].max(axis=(0, 1)), x * width, y * height, areas, *scores])
     return [csv_text(label), *("" if np.isnan(x) else f"{x:.6g}" for x in (probability, *columns.ravel()))]
 
@@ -108,7 +109,7 @@ def _pictures(
 ) -> dict[str, bytes]:
     # The photo's own extension stays in the name, so that a.jpg and a.png do not collide.
     overlay = overlays.encoded(overlays.overlay(photo.windows.image, mask), "JPEG")
-    whole = overlays.encoded(mask.resize(photo.windows.size, Image.Resampling.NEAREST), "PNG")
+    whole = overlays.encoded(mask, "PNG")
     files = {f"overlays/{name}.jpg": overlay, f"masks/{name}.png": whole}
     if evidence:
         picture = model.explainer.picture(Image.fromarray(photo.windows.squares[0]), evidence)

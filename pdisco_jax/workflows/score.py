@@ -1,39 +1,60 @@
 """Scores masks from any tool by our metrics."""
 
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from etils import epath
 
-from pdisco_jax.data.true_masks import as_array, read_mask
+from pdisco_jax.data.true_masks import MaskSet, as_array, read_mask
 from pdisco_jax.masks.pixels import label_pixels
 from pdisco_jax.metrics.photo_masks import PhotoMasks
-from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.errors import UserError, some_of
+from pdisco_jax.runtime.files import as_path, is_output
+
+log = logging.getLogger(__name__)
 
 
-def score(found_masks: Iterable, true_masks: Iterable, background: int | None = None) -> dict[str, Any]:
+def score(found_masks: Any, true_masks: Any, background: int | None = None) -> dict[str, Any]:
     """The scores of `evaluate` that need only masks, in percent.
 
     Args:
       found_masks: for each photo, a path, a PIL image or an array of integers of the true mask's size;
         or probabilities of shape [rows, columns, K + 1] over the same region, which are enlarged.
-      true_masks: for each photo, a mask in which 0 is the background.
+      true_masks: for each photo, a mask in which 0 is the background. Both may instead be a folder of PNG
+        or LabelMe files or a COCO file, and are then matched by name.
       background: the found masks' background value or channel. If it is not given, it is the value 0 or the
         last channel, and masks whose background plainly lies elsewhere are refused.
     """
-    found, true = ([x] if isinstance(x, str | os.PathLike) else list(x) for x in (found_masks, true_masks))
+    if isinstance(found_masks, str | os.PathLike) != isinstance(true_masks, str | os.PathLike):
+        raise UserError("Give both the found and the true masks as lists, or both as folders or files.")
+    if isinstance(found_masks, str | os.PathLike):
+        return score_files(found_masks, [true_masks], background)
+    found, true = list(found_masks), list(true_masks)
     if len(found) != len(true):
         raise UserError(f"{len(found)} masks are found and {len(true)} true. Put photos on the first axis.")
+    pairs = ((f"photo {n}", as_array(x), read_mask(true[n], f"photo {n}")) for n, x in enumerate(found))
+    return _scores(pairs, background, are_maps=bool(found) and as_array(found[0]).ndim == 3)
 
-    def photo(index: int) -> tuple[str, np.ndarray, np.ndarray]:
-        truth = read_mask(true[index], name := f"photo {index}")
-        return name, _numbered(as_array(found[index]), truth.shape, background, name), truth
 
-    masks = PhotoMasks(map(photo, range(len(true))))
+def score_files(found: epath.PathLike, truths: Sequence[Any], background: int | None) -> dict[str, Any]:
+    """The scores of the found masks that have a true one."""
+    predicted = as_path(found) / "masks"
+    listed = MaskSet([predicted if is_output(predicted) else found]).masks
+    matches = MaskSet(truths).matched([name for name, _ in listed])
+    if unmatched := [name for (name, _), true in zip(listed, matches, strict=True) if not true]:
+        log.warning("%d found masks have no true one: %s.", len(unmatched), some_of(unmatched, 3))
+    pairs = ((name, read(), true()) for (name, read), true in zip(listed, matches, strict=True) if true)
+    return _scores(pairs, background)
+
+
+def _scores(pairs: Iterable[Any], background: int | None, are_maps: bool = False) -> dict[str, Any]:
+    masks = PhotoMasks((name, _numbered(x, true.shape, background, name), true) for name, x, true in pairs)
     if background is None:
-        _check_background(masks.counts, are_maps=as_array(found[0]).ndim == 3)
-    return masks.compute() | {"images": len(true)}
+        _check_background(masks.counts, are_maps)
+    return masks.compute() | {"images": masks.photos}
 
 
 def _numbered(found: np.ndarray, shape: tuple[int, ...], background: int | None, name: str) -> np.ndarray:

@@ -19,7 +19,7 @@ from pdisco_jax.config.registry import import_method
 from pdisco_jax.data.dataset import Dataset, Example, across_classes, with_small_classes_repeated
 from pdisco_jax.data.in_memory import as_dataset
 from pdisco_jax.data.sources import open_configured
-from pdisco_jax.inference.evaluation import Evaluator, score_whole_photos
+from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.inference.exemplars import find_exemplars
 from pdisco_jax.inference.forward import Forward
 from pdisco_jax.inference.predictor import Predictor
@@ -67,6 +67,7 @@ def train(
     config, workdir = get_config(config) if isinstance(config, str) else as_config(config), as_path(workdir)
     if init_from is not None:
         config.model.init_from = init_from.source if isinstance(init_from, Predictor) else str(init_from)
+    run_folder.keep_earlier_recipe(workdir, config)
     parent = load_model(config.model.init_from) if config.check().model.init_from else None
     if parent:
         fine_tuning.follow(config, parent)
@@ -91,7 +92,9 @@ def train(
 
     with run_folder.claimed(workdir, config, (parent or pretrained).params | extra, dataset, unused) as out:
         devices.keep_compiled_programs()
-        compute = choose_compute(spec, config.model.precision, config.model.attention, config.train.remat)
+        compute = choose_compute(
+            spec, config.model.precision, config.model.attention, config.train.remat, config.model.second_look
+        )
         method.network = method.network.with_compute(compute)
         names = dataset.class_names
         classes = f"of {len(names)} classes ({some_of(map(repr, names), 3)})" if names else "with no labels"
@@ -129,6 +132,11 @@ def _check_data(dataset: Dataset, method: Method) -> None:
             "No image is left to score. Use --config=folder or set data.validation_fraction, "
             "and give some class two images."
         )
+    for example in dataset.split(
+        dataset.scored_split
+    ):  # A wrong mask should not wait until training has ended.
+        if example.mask and (size := example.mask().shape[::-1]) != example.image.size():
+            raise UserError(f"{example.name} is {example.image.size()} pixels, and its mask is {size}.")
     images, batch = len(_epoch(dataset, method.config)), method.config.train.batch_size
     if images < batch and any(stage.epochs for stage in method.stages()):
         raise UserError(f"train.batch_size is {batch}, but there are only {images} training images.")
@@ -170,12 +178,13 @@ def _save(
         config.method,
         network.backbone.spec,
         network.head,
-        within("backbone", params) | within("head", params),
+        within("backbone", params) | within("foreground", params) | within("head", params),
         dataset.class_names or None,
         network.normalisation,
         network.framing,
         find_exemplars(forward, trainer.params, dataset.train) if has_exemplars else {},
         trained_on=dataset.training_hashes() | (parent.trained_on if parent else frozenset()),
+        second_look=network.second_look,
     )
     if to.exists():
         write_exemplars(to, model.exemplars)  # model.thumbnails may have changed
@@ -191,7 +200,8 @@ def _conclude(evaluator: Evaluator, params: Params, model: Predictor, workdir: e
     dataset, forward = evaluator.dataset, evaluator.forward
     examples = dataset.split(dataset.scored_split)
     findings = Findings(examples, model.explainer, forward.network.framing)
-    scores = score_whole_photos(model, examples) | evaluator.evaluate(params, dataset.scored_split, findings)
+    scores = evaluator.whole_photos(params, model, dataset.scored_split)
+    scores |= evaluator.evaluate(params, dataset.scored_split, findings)
     write_json(workdir / METRICS_FILE, scores)
     with atomically(workdir / "parts.png") as draft:
         draft.write_bytes(overlays.encoded(_picture(forward, params, examples), "PNG"))

@@ -37,14 +37,15 @@ def train(tmp_path, monkeypatch):
 
 
 def test_features_are_reused_until_the_data_the_weights_or_the_size_change(train, tmp_path):
-    assert train("first")[1] == 60  # test images also go under noise
+    # Each split's 20 images get two looks. Training images are also flipped, and test images put under noise.
+    assert train("first")[1] == 120
     assert train("second", {"model.num_parts": 2, "seed": 1})[1] == 0
     (tmp_path / "cub/images/001.Bird_1/10.jpg").write_bytes(jpeg(99))
-    assert train("test image")[1] == 40
-    assert train("size", {"data.image_size": 70})[1] == 60
+    assert train("test image")[1] == 60
+    assert train("size", {"data.image_size": 70})[1] == 120
     tensors = tiny_backbone_tensors()
     save_file(tensors | {"norm.bias": tensors["norm.bias"] + 1}, tmp_path / "backbone.safetensors")
-    assert train("weights")[1] == 60
+    assert train("weights")[1] == 120
 
 
 def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, monkeypatch):
@@ -55,8 +56,8 @@ def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, m
         return weights, len(list((tmp_path / "caches" / name).glob("features/*")))
 
     expected, files = anew("memory", memory=1, free=1e12)
-    assert files == 3
-    for name, memory, free, files in (("spilled", 0, 1e12, 3), ("no disk", 1, 0, 0), ("nowhere", 0, 0, 0)):
+    assert files == 6
+    for name, memory, free, files in (("spilled", 0, 1e12, 6), ("no disk", 1, 0, 0), ("nowhere", 0, 0, 0)):
         np.testing.assert_equal(anew(name, memory, free), (expected, files))
 
 
@@ -64,7 +65,7 @@ def test_a_truncated_cache_file_is_computed_again(train, tmp_path):
     expected, _ = train("first")
     for file in (tmp_path / "cache/features").iterdir():
         file.write_bytes(file.read_bytes()[:-10])
-    np.testing.assert_equal(train("second"), (expected, 60))
+    np.testing.assert_equal(train("second"), (expected, 120))
 
 
 def test_it_resumes_to_the_same_bits(train, monkeypatch):
@@ -87,7 +88,7 @@ def test_the_result_is_an_ordinary_model(train, tmp_path, pdisco):
     stored = json.loads((tmp_path / "run/metrics.json").read_text())
     from_pixels = json.loads(pdisco("evaluate", tmp_path / "run/model", "--data", tmp_path / "cub", "--json"))
     assert from_pixels == pytest.approx(stored, abs=0.1)
-    assert stored["enlargement"] == 4
+    assert stored["second_look"]
     pdisco("convert", tmp_path / "run", tmp_path / "torch.safetensors", "--to=torch")
     prototypes = load_file(tmp_path / "torch.safetensors")["fc_landmarks.weight"]
     np.testing.assert_array_equal(prototypes[..., 0, 0], weights["head/prototypes"])

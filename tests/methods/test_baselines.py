@@ -205,12 +205,12 @@ def test_k_means_keeps_the_salient_clusters_as_parts():
     assert (
         dino_kmeans.up_to_the_elbow(tokens.reshape(-1, 64), 0).n_clusters == 5
     )  # the first that gains nothing
-    params = method.init(None, lambda: Sample(tokens, np.where(kinds < 2, 5.0, 0.1), None))
+    params = method.init(None, lambda: Sample(tokens, np.where(kinds < 2, 5.0, 0.1)))
     found = method.network.apply_head(params, tokens.reshape(12, 4, 4, 64)).maps.argmax(-1).reshape(12, 16)
     pairs = set(zip(kinds.ravel().tolist(), np.ravel(found).tolist(), strict=True))
     assert pairs - {(2, 2), (3, 2)} in ({(0, 0), (1, 1)}, {(0, 1), (1, 0)})
     with pytest.raises(UserError, match="no foreground"):
-        method.init(None, lambda: Sample(tokens, np.ones((12, 16)), None))
+        method.init(None, lambda: Sample(tokens, np.ones((12, 16))))
 
 
 def test_the_main_path_imports_no_baseline():

@@ -100,7 +100,8 @@ def test_the_clustered_init_shares_its_parts_among_classes_and_knows_the_object(
     tokens = (looks[kinds] + 0.05 * rng.normal(size=(12, 8, 8, 64))).astype(np.float32)
     signs = 0.1 + (kinds > 0).reshape(12, 64)
     method, _ = tiny_method("prototypes_folder", {"model.num_parts": 2})
-    start = method.init(jax.random.key(0), lambda: Sample(tokens.reshape(12, 64, 64), signs, signs))
+    sample = Sample(tokens.reshape(12, 64, 64), signs, labels=np.arange(12) % 4, foreground=signs > 1)
+    start = method.init(jax.random.key(0), lambda: sample)  # The fifth class has no image.
     np.testing.assert_array_equal(method.find_foreground(start, tokens, {}), kinds > 0)
     nearest = (start["head/prototypes"][:-1] @ looks.T).argmax(axis=-1).tolist()
     assert nearest in ([[1, 2]] * 5, [[2, 1]] * 5)

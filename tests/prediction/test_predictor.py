@@ -9,6 +9,7 @@ from PIL import Image
 
 import pdisco_jax
 from pdisco_jax.backbones import compute
+from pdisco_jax.data.photos import open_photo
 from pdisco_jax.data.transforms import View
 from pdisco_jax.masks.windows import Windows
 from tests.helpers import DATA, TINY, assert_close
@@ -104,7 +105,7 @@ def test_joined_windows_put_everything_where_it_is_in_the_photo(length, is_wide)
         ..., :3
     ]
     photo = Image.fromarray(np.round(ramps if is_wide else ramps.swapaxes(0, 1)).astype(np.uint8))
-    windows = Windows.of(photo, View(56), whole=True)
+    windows = Windows.of(open_photo(photo), View(56), whole=True)
     joined = windows.join(np.stack([np.asarray(Image.fromarray(x).reduce(4)) for x in windows.squares]))
     assert_close(joined, np.asarray(photo.resize(joined.shape[1::-1], Image.Resampling.BOX)), 6)
     assert min(joined.shape[:2]) == 14

@@ -110,7 +110,7 @@ def test_keypoints_go_by_the_box_as_annotated():
 def test_distortions_are_slight_flip_half_the_time_and_leave_no_blank():
     rng, ramp = np.random.default_rng(0), np.tile(np.linspace(50, 250, 112).astype(np.uint8), (112, 1))
     views = [distort(Image.fromarray(ramp), np.array([300, 200]), rng) for _ in range(100)]
-    cls_similarity = np.array([np.corrcoef(view.ravel(), ramp.ravel())[0, 1] for view in views])
+    correlations = np.array([np.corrcoef(view.ravel(), ramp.ravel())[0, 1] for view in views])
     assert np.min(views) >= 50
-    assert 0.95 < np.abs(cls_similarity).min() < 0.995
-    assert 35 < np.sum(cls_similarity > 0) < 65
+    assert 0.95 < np.abs(correlations).min() < 0.995
+    assert 35 < np.sum(correlations > 0) < 65

@@ -45,6 +45,17 @@ def test_a_model_folder_gives_the_same_predictions():
     assert model.class_names == ("crow", "jay", "owl", "robin", "wren")
 
 
+def test_a_stopped_run_of_the_fast_recipe_finishes_with_the_recipe_that_it_began_with(tmp_path, pdisco):
+    run = shutil.copytree(STORED / "fast_run", tmp_path / "run")
+    own = ("data.dir", "data.image_size", "data.validation_fraction", "model.backbone", "model.num_parts")
+    flags = as_flags({key: x for key, x in SETTINGS.items() if key in own or key.startswith("train.")})
+    pdisco("train", "--config=cub:fast", *flags, "--workdir", run)
+    assert read_history(run)[0]["step"] == 3
+    result = pdisco_jax.load(run).predict(sorted(STORED.glob("photos/*/0.png")))
+    assert_close(result.part_logits, np.load(STORED / "fast_part_logits.npy"), 2e-2)
+    assert result.part_maps.shape == (5, 16, 16, 4)
+
+
 def test_a_stopped_run_resumes_to_its_model(tmp_path, pdisco):
     run = shutil.copytree(STORED / "run", tmp_path / "run")
     pdisco("train", "--config=cub", *as_flags(SETTINGS), "--workdir", run)

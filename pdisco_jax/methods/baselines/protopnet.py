@@ -86,6 +86,7 @@ def projected(params: Params, images: Iterable[tuple[int, Outputs]]) -> Params:
 class ProtoPNet(PerClassMethod):
     head_type: ClassVar[type[ProtoPNetHead]] = ProtoPNetHead
     adapting: ClassVar[tuple[str, ...]] = ("adapter", "prototypes")  # the groups that learn from the start
+    variants = {"fast": {"data.augment": False}}  # a second look allows only one inserted block
     l2_groups = ("adapter", "backbone")
     settings = {
         "model.inserted_blocks": 3,

@@ -42,6 +42,7 @@ class PartPrototypes(PerClassMethod):
         "model.temperature": Setting(0.2, positive=True),
         "model.foreground": Setting("principal", ("principal", "rollout", "papr", "none", "clustered")),
         "model.guide": Setting("", free=True, is_backbone=True),
+        "model.assignment": Setting("sinkhorn", ("sinkhorn", "nearest")),
         "model.concepts": False,
         "loss.contrast": 0.8,
         "loss.concepts": 1.0,
@@ -58,13 +59,16 @@ class PartPrototypes(PerClassMethod):
             "data.cached_views": 4,
             "data.passes": 2,
             "model.start": "clustered",
+            "model.assignment": "nearest",
+            "model.second_look": True,
+            "model.foreground": "clustered",
             "model.enlargement": 4,
             "optimizer.rates.backbone": 1e-3,
             "optimizer.reference_batch": 32,
             "optimizer.restarts": False,
             "optimizer.schedule": "cosine",
             "train.batch_size": 32,
-            "train.first_epochs": 3,
+            "train.first_epochs": 0,
             "train.epochs": 4,
         },
         # The supplement's Table 3.
@@ -102,13 +106,22 @@ class PartPrototypes(PerClassMethod):
         return params | (self._clustered(sample()) if sample and model.start == "clustered" else {})
 
     def _clustered(self, sample: Sample) -> Params:
-        """The same K parts for every class, so that a prototype's number means the same in all."""
-        head, width = self.network.head, sample.tokens.shape[-1]
-        parts = cluster_parts(sample, head.num_parts, self.config.seed)
-        means = np.stack([sample.tokens[parts == part].sum(axis=0) for part in range(head.num_parts)])
-        background = np.random.default_rng(self.config.seed).normal(0, 0.02, (1, head.num_parts, width))
-        shared = np.tile(unit(jnp.asarray(means)), (head.num_classes, 1, 1))
-        params = {"head/prototypes": np.concatenate([shared, background], dtype=np.float32)}
+        """Each class's own look of the same K parts, so that a prototype's number means the same in all."""
+        from scipy.cluster.vq import kmeans
+
+        head, seed, tokens = self.network.head, self.config.seed, np.asarray(unit(jnp.asarray(sample.tokens)))
+        parts = cluster_parts(sample, head.num_parts, seed, in_groups=False)
+        weights = (parts[:, None] == np.arange(head.num_parts)[:, None]) * sample.attention[:, None]
+        sums = np.zeros((head.num_classes, head.num_parts, tokens.shape[-1]), np.float32)
+        np.add.at(sums, np.asarray(sample.labels), weights @ tokens)
+        sums += 1e-2 * sums.mean(axis=0) + 1e-9  # for a class that never shows some part
+
+        rng = np.random.default_rng(seed)
+        scenery = rng.choice(
+            tokens[parts == head.num_parts] if (parts == head.num_parts).any() else tokens[0], 4096
+        )
+        background = np.resize(kmeans(scenery, scenery[: head.num_parts])[0], sums[:1].shape)
+        params = {"head/prototypes": np.asarray(unit(jnp.concatenate([sums, background])))}
         if self.config.model.foreground == "clustered":
             elsewhere, inside = np.column_stack(sample.discriminant(parts < head.num_parts, 2))
             params[_OBJECT] = (inside - elsewhere).astype(np.float32)
@@ -130,7 +143,10 @@ class PartPrototypes(PerClassMethod):
         mask = self.find_foreground(params, frozen, features)
         patches = clustering.Patches(labels, mask, network.head.num_classes)
         similarities = cosines(tokens, prototypes)
-        assigned = clustering.assign(similarities, patches)
+        is_even = self.config.model.assignment == "sinkhorn"
+        assigned = (
+            clustering.assign(similarities, patches) if is_even else patches.own(similarities).argmax(-1)
+        )
         outputs = network.apply_head(params, tokens, labels)
         terms = {"contrast": clustering.contrast(similarities, assigned, patches)}
         if self._concepts:

@@ -107,7 +107,7 @@ def inference(bench: Bench) -> Iterator[Row]:
     """One image a device, and then evaluation's batch."""
     network, mesh = bench.method.network, bench.plan.mesh
     params = devices.place(network.cast_for_matmuls(bench.params), mesh)
-    forward = pixels_program(network, mesh)
+    forward = pixels_program(network.on_pixels, mesh)
     for size in sorted({mesh.size, default_batch_size(bench.spec, mesh)}):
         inputs = params, devices.place(bench.pixels(size), mesh, devices.BY_IMAGE)
         program, costs = compile_timed(forward, *inputs)

@@ -42,6 +42,8 @@ class _RowTable(_Level):
 
 class _DatasetTable(_Level):
     label: str = ""
+    folder: str = ""  # of its images, and its true masks, below the folder that --data gives
+    masks: list[str] = []
     metrics: list[str] = pydantic.Field(min_length=1)
 
 

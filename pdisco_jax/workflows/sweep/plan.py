@@ -48,7 +48,7 @@ def plan_runs(grid: Grid, out: Path, folders: Mapping[str, str], overrides: Mapp
     runs = {}  # by name, so that a K or a seed that is listed twice runs once
     idle, used = dict[str, str](), set[str]()
     for dataset in grid.datasets:
-        given = {**overrides, **({"data.dir": folders[dataset]} if dataset in folders else {})}
+        given = {**overrides, **(_data(grid, dataset, folders[dataset]) if dataset in folders else {})}
         for row in grid.rows_on(dataset):
             try:
                 settings = row.common | row.settings | given
@@ -65,6 +65,12 @@ def plan_runs(grid: Grid, out: Path, folders: Mapping[str, str], overrides: Mapp
     if everywhere := idle.keys() - used:
         raise UserError(idle[min(everywhere)])
     return list(runs.values())
+
+
+def _data(grid: Grid, dataset: str, root: str) -> dict[str, str]:
+    table = grid.datasets[dataset]
+    masks = {"data.masks": "\n".join(f"{root}/{path}" for path in table.masks)} if table.masks else {}
+    return {"data.dir": f"{root}/{table.folder}" if table.folder else root, **masks}
 
 
 def _idle_among(settings: Mapping[str, Any], common: set[str], source: str) -> dict[str, str]:
@@ -85,17 +91,18 @@ def select(runs: Sequence[Run], datasets: Sequence[str], rows: Sequence[str]) ->
 
 
 def parse_folders(grid: Grid, given: Sequence[str]) -> dict[str, str]:
-    """Each data set's folder, from `NAME=DIR`, or from `DIR` if the grid has one data set."""
-    names, folders = [*grid.datasets], {}
+    """Each data set's folder, from `NAME=DIR`, or from one `DIR` that serves all of the grid's."""
+    names, folders = [*grid.datasets], dict[str, str]()
     for text in given:
         name, equals, folder = text.partition("=")
+        chosen = [name]
         if not (equals and name in names):
-            if len(names) > 1:
+            if len(names) > 1 and not all(table.folder for table in grid.datasets.values()):
                 raise UserError(f"Write --data {text} as NAME=DIR, where NAME is one of {', '.join(names)}.")
-            name, folder = names[0], text
+            chosen, folder = names, text
         if not folder:
             raise UserError(f"--data has no folder for {name}. Write --data {name}=DIR.")
-        folders[name] = folder if is_named(folder) else str(absolute(as_path(folder)))
+        folders |= dict.fromkeys(chosen, folder if is_named(folder) else str(absolute(as_path(folder))))
     return folders
 
 

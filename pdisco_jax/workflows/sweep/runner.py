@@ -6,8 +6,10 @@ import sys
 import time
 from pathlib import Path
 
+from pdisco_jax.config.settings import flatten
 from pdisco_jax.runtime.files import as_path, read_json
-from pdisco_jax.weights.model import METRICS_FILE
+from pdisco_jax.training.run_folder import CHANGED_RECIPES
+from pdisco_jax.weights.model import CONFIG_FILE, METRICS_FILE
 from pdisco_jax.workflows.sweep.child import run_child
 from pdisco_jax.workflows.sweep.plan import Run
 from pdisco_jax.workflows.sweep.records import Record
@@ -41,5 +43,9 @@ def train(run: Run) -> str | None:
         return f"It was ended by signal {-status} ({signal.strsignal(-status)})."
     if status:
         return log_file(run).read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("error: ")
-    Record(record.seconds, run.settings, read_json(as_path(run.folder / METRICS_FILE))).save(run)
+    # A run of an earlier release keeps its own recipe, and must not stand for today's.
+    stored = dict(flatten(read_json(as_path(run.folder / CONFIG_FILE))["config"]))
+    changes = run.config.changes_from(stored).items()
+    used = run.settings | {key: old for key, (old, _) in changes if key in CHANGED_RECIPES}
+    Record(record.seconds, used, read_json(as_path(run.folder / METRICS_FILE))).save(run)
     return None

@@ -1,0 +1,88 @@
+"""Moves a foreground that is known by patches onto the image's edges."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+from PIL import Image
+
+from pdisco_jax.runtime import resampling
+
+PIXELS_PER_PATCH = 7  # along a side, in the CRF
+
+Colours = Float[Array, "batch side side 3"]  # from 0 to 255
+
+_GAIN = 10.0  # from a probe's scores, which span about 1, to logits
+_PAIRWISE = 12.0
+_COLOUR_WIDTH = 14.0  # of 255
+_DILATIONS = (1, 3, 6, 10, 15, 22)
+_STEPS = 8
+_CHUNK = 2**14  # pixels refined at a time, so that one program serves all photos
+
+
+def colours_of(pixels: Float[Array, "batch size size 3"], grid: int) -> Colours:
+    return resampling.enlarge(pixels, PIXELS_PER_PATCH * grid)
+
+
+def outline(scores: Float[Array, "batch grid grid"], colours: Colours) -> Float[Array, "batch side side"]:
+    """Foreground logits from a CRF, by mean-field steps among dilated neighbours, as in PAMR.
+
+    Each pixel follows its neighbours of like colour, so a halo joins the sky and a thin leg stays.
+    """
+    side, reach = colours.shape[1], max(_DILATIONS)
+    offsets = [(y * d, x * d) for d in _DILATIONS for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
+
+    def neighbours(x: Array, outside: float) -> list[Array]:
+        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(reach, reach)] * 2, constant_values=outside)
+        return [padded[..., reach + y :, reach + x :][..., :side, :side] for y, x in offsets]
+
+    own = jnp.moveaxis(colours, -1, 0)
+    weights = jnp.stack([_affinity(own, other, axis=0) for other in neighbours(own, -1e3)])
+    weights *= _PAIRWISE / (weights.sum(axis=0) + 0.3)  # a pixel like none of its neighbours hears little
+    unary = _GAIN * resampling.enlarge(scores[..., None], side)[..., 0]
+
+    def step(_: int, logits: Array) -> Array:
+        return unary + sum(w * x for w, x in zip(weights, neighbours(jnp.tanh(logits / 2), 0), strict=True))
+
+    return jax.lax.fori_loop(0, _STEPS, step, unary)
+
+
+def with_outline(maps: Array, logits: Float[Array, "batch side side"]) -> Float[Array, "batch side side k"]:
+    """Maps whose background is the outline's. Colour moves no border between parts."""
+    parts = jax.nn.softmax(resampling.enlarge(jnp.log(maps[..., :-1] + 1e-30), logits.shape[1]))
+    inside = jax.nn.sigmoid(logits)[..., None]
+    return jnp.concatenate([inside * parts, 1 - inside], axis=-1)
+
+
+def at_full_size(foreground: Float[np.ndarray, "side side"], image: Image.Image) -> Bool[np.ndarray, "h w"]:
+    """The foreground at each pixel of the image that it covers, by joint bilateral upsampling."""
+    side, inside = len(foreground), foreground > 0.5
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(inside, 1, "edge"), (3, 3))
+    is_edge = windows.any(axis=(2, 3)) != windows.all(axis=(2, 3))
+    kinds = Image.fromarray(np.where(is_edge, 2, inside).astype(np.uint8))
+    found = np.array(kinds.resize(image.size, Image.Resampling.NEAREST))
+
+    colours = np.asarray(image.resize((side, side), Image.Resampling.BOX))
+    coarse = jnp.asarray(np.dstack([colours, 2 * foreground - 1]), jnp.float32)
+    pixels, edge = np.asarray(image).reshape(-1, 3), np.flatnonzero(found == 2)
+    for start in range(0, len(edge), _CHUNK):
+        chunk = edge.take(np.arange(start, start + _CHUNK), mode="clip")
+        places = (np.stack(np.divmod(chunk, image.width)) + 0.5) * side / [
+            [image.height],
+            [image.width],
+        ] - 0.5
+        found.ravel()[chunk] = _is_inside(coarse, places.astype(np.float32), pixels[chunk])
+    return found > 0
+
+
+@jax.jit
+def _is_inside(coarse: Float[Array, "side side 4"], places: Float[Array, "2 n"], colours: Array) -> Array:
+    """Each pixel's vote among the 4 x 4 coarse pixels round it, weighted by nearness and by colour."""
+    taps = jnp.floor(places)[:, None] + np.mgrid[-1:3, -1:3].reshape(2, 16, 1)
+    near = coarse[*taps.astype(int).clip(0, len(coarse) - 1)]
+    spatial = jnp.exp(-jnp.sum((taps - places[:, None]) ** 2, axis=0))
+    return jnp.sum(spatial * (_affinity(near[..., :3], colours, -1) + 0.02) * near[..., 3], axis=0) > 0
+
+
+def _affinity(first: Array, second: Array, axis: int) -> Array:
+    return jnp.exp(-jnp.sum((first - second) ** 2, axis) / (2 * _COLOUR_WIDTH**2))
