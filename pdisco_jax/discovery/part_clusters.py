@@ -1,7 +1,5 @@
 """Parts that the images share, found by clustering a frozen backbone's features."""
 
-import itertools
-
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -42,7 +40,7 @@ def cluster_parts(
         centred = sample.tokens[members[images], patches] - own_means[images]
         points = _part_space(centred, weights, own_means, sample.mirror)
         attempts = [_anneal(points, weights, images, len(parts), rng) for _ in range(_RESTARTS)]
-        labels[members[images], patches] = parts[_most_typical(attempts, len(parts))]
+        labels[members[images], patches] = parts[_tightest(attempts, points, weights)]
     return labels
 
 
@@ -110,17 +108,14 @@ def _anneal(
     return closeness(points).argmax(axis=0)
 
 
-def _most_typical(attempts: list[Indices], count: int) -> Indices:
-    """The clustering that agrees most with the others, once their parts are matched."""
-    from scipy.optimize import linear_sum_assignment
+def _tightest(attempts: list[Indices], points: Points, weights: np.ndarray) -> Indices:
+    """The clustering that explains the most variance, on which seeds agree better than on a typical one."""
 
-    agreement = np.zeros(len(attempts))
-    for pair in itertools.combinations(range(len(attempts)), 2):
-        table = np.bincount(attempts[pair[0]] * count + attempts[pair[1]], minlength=count**2).reshape(
-            count, -1
-        )
-        agreement[list(pair)] += table[linear_sum_assignment(table, maximize=True)].sum()
-    return attempts[agreement.argmax()]
+    def explained(parts: Indices) -> float:
+        members = (parts == np.unique(parts)[:, None]) * weights
+        return np.sum((members @ points) ** 2 / members.sum(axis=1, keepdims=True))
+
+    return max(attempts, key=explained)
 
 
 def _unit_variance(covariance: np.ndarray) -> np.ndarray:
