@@ -34,7 +34,10 @@ class Survey:
     def __init__(self, network: Network, encoder: Encoder, backbone: Params, probes: Params) -> None:
         """`probes` are a trained model's, if the run starts from one. Otherwise they are fitted."""
         if not network.backbone.spec.has_class_token:
-            raise UserError("model.start=clustered and model.second_look need a ViT as model.backbone.")
+            raise UserError(
+                "model.start=clustered and model.second_look need a ViT as model.backbone. "
+                "With a ResNet, set them to random and false."
+            )
         self._network, self._encoder, self._backbone, self.probes = network, encoder, backbone, dict(probes)
         self._plain, self._count = (
             Encoding(network.view),

@@ -107,6 +107,18 @@ def test_the_clustered_init_shares_its_parts_among_classes_and_knows_the_object(
     assert nearest in ([[1, 2]] * 5, [[2, 1]] * 5)
 
 
+def test_fitting_cannot_move_a_patch_to_another_nearest_prototype(monkeypatch):
+    """If it could, the largest part would swallow the others."""
+    monkeypatch.setattr(clustering, "contrast", lambda _, assigned, __: (assigned**2).mean())
+    method, params = tiny_method("prototypes_folder", {"train.batch_size": 8})
+    inserted = [name for name in params if method.group_of(name) == "backbone"]
+    rng, batch = np.random.default_rng(0), random_batch(method.network, 8)
+    fitted = params | {x: rng.normal(size=params[x].shape).astype(np.float32) for x in inserted}
+    before, after = (sharded_gradients(method, x, batch)[1] for x in (params, fitted))
+    assert before["loss/classification"] != after["loss/classification"]
+    assert before["loss/contrast"] == after["loss/contrast"] > 0
+
+
 def test_saliency_keeps_the_top_three_fifths_of_each_image():
     saliency = np.arange(50.0).reshape(2, 5, 5)
     np.testing.assert_array_equal(foreground.most_salient(saliency), saliency % 25 >= 10)

@@ -143,10 +143,10 @@ class PartPrototypes(PerClassMethod):
         mask = self.find_foreground(params, frozen, features)
         patches = clustering.Patches(labels, mask, network.head.num_classes)
         similarities = cosines(tokens, prototypes)
-        is_even = self.config.model.assignment == "sinkhorn"
-        assigned = (
-            clustering.assign(similarities, patches) if is_even else patches.own(similarities).argmax(-1)
-        )
+        if self.config.model.assignment == "sinkhorn":
+            assigned = clustering.assign(similarities, patches)
+        else:  # By the frozen tokens, or one prototype would draw ever more patches to itself.
+            assigned = patches.own(cosines(frozen, prototypes)).argmax(axis=-1)
         outputs = network.apply_head(params, tokens, labels)
         terms = {"contrast": clustering.contrast(similarities, assigned, patches)}
         if self._concepts:
