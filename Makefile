@@ -1,16 +1,10 @@
-PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: setup demo test test-accelerator
 
-setup: .venv/.installed
-
-# The extra for this machine's GPU or TPU, if it has one, is added to the development tools.
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	extra=$$($(BIN)/python -m pdisco_jax.runtime.hardware) && \
-	$(BIN)/python -m pip install --quiet --editable ".[dev$${extra:+,$$extra}]"
-	touch $@
+# EXTRA is cpu, cuda12, cuda13 or tpu. By default it suits this machine, or its cluster.
+setup:
+	@PYTHON="$(PYTHON)" EXTRA="$(EXTRA)" tools/setup.sh
 
 demo: setup
 	$(BIN)/pdisco train --config=demo

@@ -59,12 +59,12 @@ def write_ood(root):
 
 
 def write_seg(root):
-    """The drawn Seg images as all three splits, under other names in each."""
+    """The drawn Seg annotations as all three splits, with other images and names in each."""
     seg = DATA / "masks" / "PartImageNet"
     for split in ("train", "val", "test"):
         coco = json.loads((seg / "annotations/test/test.json").read_text())
         for image in coco["images"]:
-            content = (seg / "images/test" / image["file_name"]).read_bytes()
+            content = jpeg([len(split), image["id"]], (image["width"], image["height"]))
             image["file_name"] = image["file_name"].replace("_", f"_{split}")
             write(root / "images" / split / image["file_name"], content)
         write(root / f"annotations/{split}/{split}.json", json.dumps(coco))

@@ -35,8 +35,11 @@ def folder(tmp_path_factory):
 def page(folder):
     """The page's variables after it has run, with small images and few epochs in each config."""
     examples, real = draw_dataset(5, 0).train, pdisco_jax.get_config
+    unseen = draw_dataset(0, 1).test
     names = {
         "images": np.stack([example.image.decode() for example in examples]),
+        "unseen": np.stack([example.image.decode() for example in unseen]),
+        "unseen_masks": np.stack([example.foreground() for example in unseen]),
         "labels": np.array([example.label for example in examples]),
         "masks": np.stack([example.foreground() for example in examples]),
     }
@@ -72,9 +75,9 @@ def test_with_no_labels_there_are_parts_and_no_classifier(page, folder):
     assert "head/classifier" not in page["parts_only"].params
     with pytest.raises(pdisco_jax.UserError, match="no classifier"):
         _ = result.labels
-    for model, labels in ((page["parts_only"], page["labels"]), (page["model"], None)):
-        scores = pdisco_jax.evaluate(model, pdisco_jax.dataset(page["images"][:, ::-1], labels))
-        assert ("top1" in scores, scores["images"]) == (False, 40)
+    for model, labels in ((page["parts_only"], range(8)), (page["model"], None)):
+        scores = pdisco_jax.evaluate(model, pdisco_jax.dataset(page["unseen"], labels))
+        assert ("top1" in scores, scores["images"]) == (False, 8)
 
 
 def test_fine_tuning_keeps_the_parts_and_takes_the_new_classes(page):
@@ -98,9 +101,9 @@ def test_the_new_method_learns(page, folder):
 
 
 def test_a_models_own_masks_score_as_evaluate_scores_them(page):
-    flipped = page["images"][:6, ::-1], None, page["masks"][:6, ::-1]
-    scores = pdisco_jax.score(page["model"].predict(flipped[0], masks=True).masks, flipped[2])
-    assert scores.items() <= pdisco_jax.evaluate(page["model"], pdisco_jax.dataset(*flipped)).items()
+    unseen = page["unseen"], None, page["unseen_masks"]
+    scores = pdisco_jax.score(page["model"].predict(unseen[0], masks=True).masks, unseen[2])
+    assert scores.items() <= pdisco_jax.evaluate(page["model"], pdisco_jax.dataset(*unseen)).items()
     assert (page["mask_scores"]["images"], page["mask_scores"]["photo_iou"] > 35) == (40, True)
 
 

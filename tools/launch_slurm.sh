@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Trains under Slurm, with a process for each GPU. Submit it from the checkout, after `make setup`:
+# Trains under Slurm, with a process for each GPU. Submit it from the checkout, after `make setup`,
+# which on a login node installs CUDA 12's JAX if `sinfo` lists GPUs:
 #
 #   sbatch --nodes=2 tools/launch_slurm.sh --config=cub --workdir=runs/cub
 #

@@ -8,12 +8,12 @@ set -euo pipefail
 name=$1 zone=$2
 shift 2
 
-archive=$(mktemp --suffix=.tar)
+archive=$(mktemp)
 trap 'rm -f "$archive"' EXIT
-git -C "$(dirname "$0")/.." archive --prefix=pdisco_jax/ --output="$archive" HEAD
+git -C "$(dirname "$0")/.." archive --format=tar --prefix=pdisco_jax/ --output="$archive" HEAD
 
 gcloud compute tpus tpu-vm scp "$archive" "$name":pdisco_jax.tar --zone="$zone" --worker=all
 gcloud compute tpus tpu-vm ssh "$name" --zone="$zone" --worker=all \
-  --command="tar xf pdisco_jax.tar && make -C pdisco_jax setup"
+  --command="tar xf pdisco_jax.tar && EXTRA=tpu pdisco_jax/tools/setup.sh"
 gcloud compute tpus tpu-vm ssh "$name" --zone="$zone" --worker=all \
   --command="cd pdisco_jax && .venv/bin/pdisco train --distributed $(printf '%q ' "$@")"

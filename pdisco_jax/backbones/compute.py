@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from typing import Any
 
 import jax
@@ -40,7 +41,7 @@ def choose_compute(
     check_setting("model.attention", attention)
     platform = jax.default_backend()
     if precision == "auto":
-        precision = "float32" if platform == "cpu" and not (fast and cpu_has_bfloat16()) else "bfloat16"
+        precision = "bfloat16" if _has_bfloat16(platform) and (fast or platform != "cpu") else "float32"
     fused = {"gpu": "cudnn", "tpu": "pallas"}.get(platform, "xla") if precision == "bfloat16" else "xla"
     kernel = "xla" if not spec.heads else fused if attention == "auto" else attention
     shape = spec.tokens, spec.heads, spec.head_size
@@ -51,6 +52,14 @@ def choose_compute(
         kernel = "xla"
     log.info("Precision: %s.%s", precision, f" Attention: {kernel}." if spec.heads else "")
     return Compute(precision, kernel, remat, chunked=platform == "cpu")
+
+
+def _has_bfloat16(platform: str) -> bool:
+    """NVIDIA's cards before Ampere, such as the T4 and the V100, only emulate it."""
+    if platform == "gpu":
+        level = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+        return not re.fullmatch(r"[0-7]\.\d", level)
+    return platform != "cpu" or cpu_has_bfloat16()
 
 
 def find_fault(kernel: Kernel, precision: str, tokens: int, heads: int, head_size: int = 64) -> str | None:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pdisco_jax.cli import options
-from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.errors import WRITE_FAULTS, UserError
+from pdisco_jax.runtime.interruptions import certain_interrupts
 from pdisco_jax.runtime.progress import log_to_stderr
 
 _NAMES = "train evaluate score predict report convert export download sweep benchmark"
@@ -28,12 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     log_to_stderr()
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback for each error it raises
     try:
-        args = _parse(argv)
-        COMMANDS[args.command].run(args)
-        if "distributed" in args:
-            from pdisco_jax.runtime import hosts
+        with certain_interrupts():
+            args = _parse(argv)
+            COMMANDS[args.command].run(args)
+            if "distributed" in args:
+                from pdisco_jax.runtime import hosts
 
-            hosts.leave()
+                hosts.leave()
     except Exception as error:
         if not (line := _explained(error)):
             raise
@@ -46,6 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _explained(error: Exception) -> str | None:
+    if isinstance(error, OSError) and error.errno and error.strerror:
+        place = f": {error.filename}" * bool(error.filename)
+        return f"{error.strerror}{place}. {WRITE_FAULTS.get(error.errno, '')}".strip()
     if isinstance(error, UserError | OSError):  # grain appends a stack to what its threads raise
         return str(error).splitlines()[0]
     if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):

@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     speaks = options.join_hosts(args)
-    from pdisco_jax import dataset, evaluate
+    from pdisco_jax import evaluate
 
     names = (*options.SCORING_OPTIONS, "protocol", "seed", "enlargement", "batch_size")
-    data = dataset(args.data, masks=args.masks)
+    data = options.open_data(args)
     scores = evaluate(args.model, data, **{name: getattr(args, name) for name in names})
     if speaks:
         print(json.dumps(scores) if args.json else options.as_table(scores))

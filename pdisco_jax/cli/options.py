@@ -64,14 +64,31 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     add_compute_options(parser)
 
 
-def add_masks_option(parser: argparse.ArgumentParser) -> None:
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("your own folder")
     text = f"true masks to score: {MASKS_HELP}. Repeat it for each split"
-    parser.add_argument("--masks", action="append", default=[], help=text)
+    group.add_argument("--masks", action="append", default=[], help=text)
+    text = "a CSV, TSV or .xlsx table of file names and classes. Repeat it for each split"
+    group.add_argument("--labels", metavar="TABLE", action="append", default=[], help=text)
+    group.add_argument(
+        "--label-column", metavar="HEADING", default="", help="the classes' column, if in doubt"
+    )
+    text = "what the folders are, if in doubt: classes, unlabelled, or train=FOLDER,test=FOLDER"
+    group.add_argument("--layout", default="", help=text)
+    text = "count only identical files as copies, for distinct photos that share a backdrop"
+    group.add_argument("--exact-copies", action="store_true", help=text)
+
+
+def open_data(args: argparse.Namespace) -> Any:
+    from pdisco_jax import dataset
+
+    reading = {"label_column": args.label_column, "layout": args.layout, "near_copies": not args.exact_copies}
+    return dataset(args.data, args.labels, args.masks, **reading)
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", required=True, help="a folder, or cub, flowers or creatures")
-    add_masks_option(parser)
+    add_data_options(parser)
     splits, framings = ("test", "validation", "train"), SHARED["data.framing"].choices
     parser.add_argument("--split", choices=splits, help="(default: test, or else validation)")
     parser.add_argument("--framing", choices=framings, help="the centre square or the object's box")

@@ -12,9 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from pdisco_jax import dataset
     from pdisco_jax.workflows.evaluate import report
 
     chosen = {name: getattr(args, name) for name in options.SCORING_OPTIONS}
-    report(args.models, dataset(args.data, masks=args.masks), args.out, **chosen)
+    report(args.models, options.open_data(args), args.out, **chosen)
     print(args.out)

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", help="the data set's folder; short for --config.data.dir")
     parser.add_argument("--workdir", metavar="DIR", help="the run's folder (default: runs/CONFIG_kK_seedN)")
     parser.add_argument("--from", dest="init_from", metavar="MODEL", help="a trained model to fine-tune")
-    options.add_masks_option(parser)
+    options.add_data_options(parser)
     options.add_host_options(parser)
     parser.epilog = f"{options.OVERRIDES_HELP} Several values of that one, such as 4,8,16, are compared."
 
@@ -18,7 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pdisco_jax.config.files import default_workdir, each_num_parts, get_config
 
-    flags = {"data.dir": args.data, "data.masks": "\n".join(args.masks), "model.init_from": args.init_from}
+    flags = {
+        "data.dir": args.data,
+        "data.masks": "\n".join(args.masks),
+        "data.labels": "\n".join(args.labels),
+        "data.label_column": args.label_column,
+        "data.layout": args.layout,
+        "data.near_copies": "false" * args.exact_copies,
+        "model.init_from": args.init_from,
+    }
     overrides = args.overrides | {key: value for key, value in flags.items() if value}
     configs = [get_config(args.config, one) for one in each_num_parts(overrides)]
     workdir = args.workdir or default_workdir(args.config, *configs)

@@ -46,6 +46,10 @@ SHARED = {
     "data.dir": Setting("", free=True),
     "data.name": Setting("", free=True),
     "data.masks": Setting("", free=True),  # a path on each line
+    "data.labels": Setting("", free=True),  # likewise
+    "data.label_column": Setting("", free=True),
+    "data.layout": Setting("", free=True),
+    "data.near_copies": Setting(True, free=True),
     "data.image_size": Setting(224, positive=True, below=2073),
     "data.train_on_validation": Setting(False),
     "data.validation_fraction": Setting(0.0, below=1),
@@ -67,6 +71,7 @@ SHARED = {
     "model.num_parts": Setting(8, positive=True, below=MAX_PARTS + 1),
     "model.second_look": Setting(False),
     "model.enlargement": Setting(1, positive=True, below=15),
+    "model.thumbnails": Setting(True, free=True),
     "model.precision": Setting("auto", ("auto", "bfloat16", "float32")),
     "model.attention": Setting("auto", ("auto", "cudnn", "pallas", "xla"), free=True),
     "loss.classification": Setting(1.0),

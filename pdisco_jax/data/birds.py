@@ -8,6 +8,7 @@ from etils import epath
 
 from pdisco_jax.data.dataset import Concepts, Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
+from pdisco_jax.data.listing import child
 from pdisco_jax.data.tables import Table, flag, in_id_order, number, read_text
 from pdisco_jax.runtime.errors import UserError, repeated
 from pdisco_jax.runtime.files import absolute
@@ -20,7 +21,8 @@ def read(root: epath.Path) -> Dataset:
     listing = root / "bounding_boxes.txt"
     boxes = Table(listing, number, number, number, number) if listing.exists() else None
     ids = sorted(files, key=in_id_order)
-    paths = {image: root / "images" / files[image] for image in ids}
+    folder = child(root, "images")
+    paths = {image: folder / files[image] for image in ids}
     if twice := repeated(files.values()):
         raise UserError(f"{files.path} names {twice[0]} twice, so it may be in both splits. Keep one row.")
     require_files(list(paths.values()), files.path)
@@ -29,7 +31,7 @@ def read(root: epath.Path) -> Dataset:
     class_ids = sorted({classes[image] for image in ids}, key=in_id_order)
     labels = {class_id: label for label, class_id in enumerate(class_ids)}
     names = Table(root / "classes.txt", str)
-    keypoints = _read_keypoints(root / "parts" / "part_locs.txt", ids)
+    keypoints = _read_keypoints(child(root, "parts") / "part_locs.txt", ids)
     masks = _find_masks(root, files)
 
     examples = {
@@ -80,7 +82,8 @@ def _read_keypoints(path: epath.Path, ids: list[str]) -> dict[str, np.ndarray]:
 
 
 def _find_masks(root: epath.Path, files: Table) -> dict[str, epath.Path]:
-    for folder in (root / "segmentations", absolute(root).parent / "segmentations"):
+    for place in (absolute(root), *absolute(root).parents[:2]):
+        folder = child(place, "segmentations")
         masks = {image: (folder / name).with_suffix(".png") for image, name in files.items()}
         # A folder beside this one may belong to another data set.
         if folder.is_dir() and any(mask.exists() for mask in masks.values()):

@@ -6,6 +6,7 @@ from etils import epath
 
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
+from pdisco_jax.data.listing import find
 from pdisco_jax.data.tables import variables_of
 from pdisco_jax.runtime.errors import UserError, repeated
 
@@ -19,31 +20,38 @@ class _Annotation(NamedTuple):
 
 
 def read(root: epath.Path) -> Dataset:
-    with variables_of(root / "devkit" / "cars_meta.mat") as variables:
+    with variables_of(find(root, "cars_meta.mat")) as variables:
         names = {n: str(name.item()) for n, name in enumerate(variables["class_names"].ravel(), start=1)}
-    train = _read_split(root, "cars_train", root / "devkit" / "cars_train_annos.mat", names)
-    test = _read_split(root, "cars_test", _find_test_labels(root), names)
+    train = _read_split("cars_train", find(root, "cars_train_annos.mat"), names)
+    test = _read_split("cars_test", _find_test_labels(root), names)
     class_ids = sorted({annotation.class_id for annotation in train + test})
     labels = {class_id: label for label, class_id in enumerate(class_ids)}
 
-    def examples(split: list[_Annotation]) -> list[Example]:
-        return [Example(x.name, labels[x.class_id], ImageFile.at(root / x.name), x.box) for x in split]
+    def examples(split: list[_Annotation], name: str) -> list[Example]:
+        folder = find(root, name)
+        paths = [folder / x.name.partition("/")[2] for x in split]
+        require_files(paths, root)
+        return [
+            Example(x.name, labels[x.class_id], ImageFile.at(y), x.box)
+            for x, y in zip(split, paths, strict=True)
+        ]
 
     class_names = tuple(names[class_id] for class_id in class_ids)
-    return Dataset("Stanford Cars", class_names, train=examples(train), test=examples(test))
+    return Dataset(
+        "Stanford Cars", class_names, examples(train, "cars_train"), test=examples(test, "cars_test")
+    )
 
 
 def _find_test_labels(root: epath.Path) -> epath.Path:
-    for path in (root / _TEST_LABELS, root / "devkit" / _TEST_LABELS):
-        if path.exists():
-            return path
+    if (path := find(root, _TEST_LABELS)).exists():
+        return path
     raise UserError(
         f"{root / _TEST_LABELS} is missing, and the devkit's cars_test_annos.mat has no labels. "
         "Add that file, which is a separate download."
     )
 
 
-def _read_split(root: epath.Path, folder: str, path: epath.Path, names: dict[int, str]) -> list[_Annotation]:
+def _read_split(folder: str, path: epath.Path, names: dict[int, str]) -> list[_Annotation]:
     with variables_of(path) as variables:
         rows = variables["annotations"].ravel()
         has_labels = "class" in rows.dtype.names
@@ -61,7 +69,6 @@ def _read_split(root: epath.Path, folder: str, path: epath.Path, names: dict[int
         raise UserError(f"{path} names {twice[0]} twice. Keep one row.")
     if unknown := {annotation.class_id for annotation in split} - names.keys():
         raise UserError(f"{path} has class {min(unknown)}, which cars_meta.mat lacks. Restore both files.")
-    require_files([root / annotation.name for annotation in split], path)
     return split
 
 

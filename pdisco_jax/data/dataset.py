@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import json
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
@@ -11,13 +12,19 @@ from typing import Self
 import numpy as np
 
 from pdisco_jax.data.images import ImageFile, digests
+from pdisco_jax.data.scans import copies_among, copy_groups, marks_of, require_readable
 from pdisco_jax.runtime.errors import UserError, some_of
+
+log = logging.getLogger(__name__)
 
 SPLITS = ("train", "validation", "test")
 
 # Each attribute's name, and the names of the classes that have it.
 Concepts = Mapping[str, frozenset[str]]
+Marks = frozenset[str]  # by which a model knows its training images. See `scans.marks_of`
 Region = tuple[float, ...]  # left, top, right and bottom, as shares of an image's width and height
+
+_CLASSES_LOGGED = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +59,11 @@ class Dataset:
     num_part_labels: int = 0  # the background is the last of them
     read_concepts: Callable[[], Concepts] = dict
     is_split: bool = True  # False if its source has no splits, so that everything is in `train`
+    near_copies: bool = True  # whether a photo that looks like another counts as its copy
 
     def split(self, name: str) -> Sequence[Example]:
         if not (examples := getattr(self, name) if name in SPLITS else ()):
-            unseen = " that the model was not trained on" * (not self.is_split and name != "train")
+            unseen = " that the model was not trained on" * (name != "train")
             raise UserError(f"This {self.layout} data has no {name} images{unseen}.")
         return examples
 
@@ -69,9 +77,20 @@ class Dataset:
         boxes = [list(map(float, example.box)) for example in self.train if example.box is not None]
         return hashlib.sha256(json.dumps([*listing, *boxes]).encode()).hexdigest()
 
-    def training_hashes(self) -> frozenset[str]:
-        digests([example.image for example in self.train])  # reads them in parallel
-        return frozenset(example.image.short_hash for example in self.train)
+    def training_marks(self) -> Marks:
+        return frozenset(marks_of([example.image for example in self.train]))
+
+    def log_summary(self, splits: Sequence[str] = SPLITS) -> None:
+        """Shows what was understood of the data."""
+        counts = {
+            x: collections.Counter(y.label for y in getattr(self, x)) for x in splits if getattr(self, x)
+        }
+        sizes = ", ".join(f"{count.total()} {split}" for split, count in counts.items())
+        log.info("Data: %s, %s classes. Images: %s.", self.layout, len(self.class_names) or "no", sizes)
+        for label, name in enumerate(self.class_names[:_CLASSES_LOGGED]):
+            log.info("  %r: %s", name, ", ".join(str(count[label]) for count in counts.values()))
+        if rest := self.class_names[_CLASSES_LOGGED:]:
+            log.info("  and %d more classes, up to %r", len(rest), rest[-1])
 
     def concept_table(self, names: Sequence[str]) -> np.ndarray | None:
         """Which class has which of these concepts, if the data knows them all."""
@@ -84,41 +103,72 @@ class Dataset:
         return dataclasses.replace(self, train=[*self.train, *self.validation], validation=())
 
     def with_held_out(self, fraction: float) -> Self:
-        """Moves a share of each class from training to validation. Every seed gets the same images."""
-        rng, held = np.random.default_rng(0), set[int]()
+        """Moves a share of each class to validation, each photo with its copies, alike for every seed."""
+        require_readable([example.image for split in SPLITS for example in getattr(self, split)])
+        groups = copy_groups([example.image for example in self.train], self.near_copies)
+        firsts, rng, held = set(np.unique(groups, return_index=True)[1]), np.random.default_rng(0), set[int]()
         for indices in _by_class(self.train):
-            count = min(max(round(fraction * len(indices)), 1), len(indices) - 1)
-            held.update(rng.choice(indices, count, replace=False).tolist())
-        contents = digests([example.image for example in self.train])
-        kept = {content for index, content in enumerate(contents) if index not in held}
-        held = {index for index in held if contents[index] not in kept}  # a copy would leak its answer
-        train = [example for index, example in enumerate(self.train) if index not in held]
-        validation = [*self.validation, *(self.train[index] for index in sorted(held))]
-        return dataclasses.replace(self, train=train, validation=validation)
+            if (distinct := [index for index in indices if index in firsts])[1:]:
+                count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)
+                held.update(groups[rng.choice(distinct, count, replace=False)])
+        if copies := len(groups) - len(firsts):
+            log.info("%d photos are copies or near copies, and each stays with its original.", copies)
+        train, validation = (
+            [x for x, n in zip(self.train, groups, strict=True) if (n in held) == y] for y in (0, 1)
+        )
+        return dataclasses.replace(self, train=train, validation=[*self.validation, *validation])
 
-    def as_split_for(self, trained_on: frozenset[str]) -> Self:
-        """Divides training and validation as a model met them, so that what it learnt is never scored."""
+    def as_split_for(self, trained_on: Marks) -> Self:
+        """Divides training and validation as a model met them."""
         if not trained_on:
             return self
-        both = [*self.train, *self.validation]
-        digests([example.image for example in both])  # reads them in parallel
-        if not (learnt := [example for example in both if example.image.short_hash in trained_on]):
+        both, hashes = [*self.train, *self.validation], {mark.partition(":")[0] for mark in trained_on}
+        require_readable([example.image for example in both])
+        if not (learnt := [example for example in both if example.image.short_hash in hashes]):
             return self
-        others = [x for x in self.validation or self.train if x.image.short_hash not in trained_on]
+        others = [x for x in self.validation or self.train if x.image.short_hash not in hashes]
         return dataclasses.replace(self, train=learnt, validation=others)
 
-    def as_scored_for(self, trained_on: frozenset[str]) -> Self:
-        """Data with no splits is scored whole, less what the model was trained on."""
+    def as_scored_for(self, trained_on: Marks) -> Self:
+        """The data less what a model has seen. Data with no splits is scored whole."""
         if (divided := self.as_split_for(trained_on)) is self and not self.is_split:
-            return dataclasses.replace(self, train=(), test=self.train)
-        return divided
+            divided = dataclasses.replace(self, train=(), test=self.train)
+        return divided.without_copies_of(trained_on)
+
+    def without_copies_of(self, trained_on: Marks) -> Self:
+        """Takes training images, and their copies, out of the splits that are scored."""
+        if not trained_on:
+            return self
+        held, hashes = [*self.validation, *self.test], {mark.partition(":")[0] for mark in trained_on}
+        require_readable([example.image for example in (*self.train, *held)])
+        originals = {x.image.short_hash: x for x in self.train if x.image.short_hash in hashes}
+        images = [[example.image for example in examples] for examples in (held, originals.values())]
+        copies = copies_among(images[0], trained_on, images[1], self.near_copies)
+        if copies:
+            names = [
+                held[n].name + (f" (of {originals[x].name})" if x in originals else "")
+                for n, x in sorted(copies.items())
+            ]
+            log.warning("Not scoring %d training photos or copies of them: %s.", len(names), ", ".join(names))
+        left_out = {id(held[n]) for n in copies}
+        validation, test = ([x for x in y if id(x) not in left_out] for y in (self.validation, self.test))
+        return dataclasses.replace(self, validation=validation, test=test)
+
+    def without_labels(self) -> Self:
+        train, validation, test = (
+            [dataclasses.replace(x, label=None) for x in getattr(self, y)] for y in SPLITS
+        )
+        return dataclasses.replace(self, class_names=(), train=train, validation=validation, test=test)
 
     def with_classes(self, names: Sequence[str]) -> Self:
         """Numbers the classes as a model with these names does."""
         if tuple(names) == self.class_names:
             return self
         labels = {name: label for label, name in enumerate(names)}
-        if unknown := set(self.class_names) - labels.keys():
+        if (unknown := set(self.class_names) - labels.keys()) and len(self.class_names) == 1:
+            log.warning("The model has no class %r, so the photos count as unlabelled.", *unknown)
+            return self.without_labels().with_classes(names)
+        if unknown:
             raise UserError(
                 f"The model does not know the data's classes {some_of(unknown, 3)}. "
                 f"Its own are {some_of(names, 3)}. Give the data set that it was trained on."

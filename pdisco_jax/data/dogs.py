@@ -9,6 +9,7 @@ from etils import epath
 
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
+from pdisco_jax.data.listing import find
 from pdisco_jax.data.tables import number, variables_of
 from pdisco_jax.runtime.errors import UserError, repeated
 from pdisco_jax.runtime.files import read_annotations
@@ -19,7 +20,7 @@ _MAX_XML_BYTES = 10**6
 
 
 def read(root: epath.Path) -> Dataset:
-    lists = root / "train_list.mat", root / "test_list.mat"
+    lists = find(root, "train_list.mat"), find(root, "test_list.mat")
     train, test = map(_read_list, lists)
     if twice := repeated(name for name, _ in train + test):
         raise UserError(
@@ -31,7 +32,7 @@ def read(root: epath.Path) -> Dataset:
         raise UserError(
             f"The labels in {lists[0]} and {lists[1].name} do not match the folders. Restore both."
         )
-    image_folder, box_folder = root / "Images", root / "Annotation"
+    image_folder, box_folder = find(root, "Images"), find(root, "Annotation")
     has_boxes = box_folder.is_dir()
 
     def examples(split: list[tuple[str, int]], listed_in: epath.Path) -> list[Example]:

@@ -5,9 +5,12 @@ import logging
 import pathlib
 import tarfile
 import tempfile
+from collections.abc import Iterator
+
+import filelock
 
 from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.runtime.files import cache_dir
+from pdisco_jax.runtime.files import cache_dir, is_writable
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +62,18 @@ DOWNLOADS = {
 def fetch(name: str) -> pathlib.Path:
     """The cache's folder for this data set, after downloading whatever it lacks."""
     folder = cache_dir() / "data" / name
-    for download in DOWNLOADS[name]:
-        if not (folder / (download.unpacks_to or download.file_name)).exists():
-            file = _retrieve(download, folder)
-            if download.unpacks_to:
-                _unpack(file, download.unpacks_to)
+
+    def missing() -> Iterator[Download]:
+        return (x for x in DOWNLOADS[name] if not (folder / (x.unpacks_to or x.file_name)).exists())
+
+    if any(missing()):
+        if not is_writable(folder):
+            raise UserError(f"Cannot write in {folder}. Set PDISCO_CACHE to another folder, or give --data.")
+        with filelock.FileLock(folder / ".lock"):  # A cluster starts many processes at once.
+            for download in missing():
+                file = _retrieve(download, folder)
+                if download.unpacks_to:
+                    _unpack(file, download.unpacks_to)
     return folder
 
 

@@ -7,22 +7,24 @@ from etils import epath
 
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images import ImageFile, require_files
+from pdisco_jax.data.listing import find
 from pdisco_jax.data.tables import variables_of
 from pdisco_jax.runtime.errors import UserError
 
 
 def read(root: epath.Path) -> Dataset:
-    listing = root / "setid.mat"
+    listing = find(root, "setid.mat")
     splits = [np.sort(numbers).tolist() for numbers in _read_vectors(listing, "trnid", "valid", "tstid")]
-    (labels,) = _read_vectors(root / "imagelabels.mat", "labels")
+    (labels,) = _read_vectors(find(root, "imagelabels.mat"), "labels")
     label_of = dict(enumerate(labels.tolist(), start=1))
     numbers = [number for split in splits for number in split]
     if len(label_of.keys() & numbers) != len(numbers):
         raise UserError(f"{listing} names an image twice, or one with no label. Restore the official files.")
 
-    images = {number: root / "jpg" / f"image_{number:05}.jpg" for number in numbers}
-    masks = {number: root / "segmim" / f"segmim_{number:05}.jpg" for number in numbers}
-    has_masks = (root / "segmim").is_dir()
+    image_folder, mask_folder = find(root, "jpg"), find(root, "segmim")
+    images = {number: image_folder / f"image_{number:05}.jpg" for number in numbers}
+    masks = {number: mask_folder / f"segmim_{number:05}.jpg" for number in numbers}
+    has_masks = mask_folder.is_dir()
     require_files([*images.values(), *(masks.values() if has_masks else ())], listing)
     classes = sorted({label_of[number] for number in numbers})
 

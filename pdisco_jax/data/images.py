@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import io
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -13,9 +14,16 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
+from pdisco_jax.data.jpeg_ends import JPEG_START, with_end_marker
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.buckets import in_bucket
 from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.progress import progress_bar
+
+MAX_PIXELS = 500 * 10**6
+THREADS = min(os.cpu_count() or 1, 16)  # that decode. Each may hold a whole photo
+# Pillow's own limit lies below a phone's 200 megapixels.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,26 +61,50 @@ class ImageFile:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Image.Image]:
-        encoded = io.BytesIO(self.read())
         try:
-            yield Image.open(encoded)
+            yield self._opened(self.read())
         except UserError:
             raise
-        except Exception as error:  # Each of Pillow's decoders reports damage through its own types.
+        except Image.DecompressionBombError as error:
+            raise UserError(f"{self.origin} has over {MAX_PIXELS // 10**6} megapixels. Shrink it.") from error
+        except Exception as error:  # Each decoder reports damage through its own types.
             reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+            reason = getattr(error, "strerror", None) or reason
             raise UserError(f"Cannot read {self.origin} ({reason}). Restore it, or remove it.") from error
+
+    def _opened(self, encoded: bytes) -> Image.Image:
+        encoded = with_end_marker(encoded) if encoded.startswith(JPEG_START) else encoded
+        check_size(*(image := Image.open(io.BytesIO(encoded))).size)
+        return image
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Image.DecompressionBombError
 
 
 def digests(files: Sequence[ImageFile]) -> list[str]:
-    """Each file's `digest`, which it then remembers. Threads, and hosts, share the reading."""
-    if unread := [file for file in files if "digest" not in vars(file)]:
-        rows = np.arange(len(unread) + -len(unread) % jax.process_count())
-        with ThreadPoolExecutor() as pool:
-            own = b"".join(pool.map(lambda n: unread[n % len(unread)].digest.encode(), hosts.own_share(rows)))
-        every = hosts.gather(np.frombuffer(own, np.uint8)).reshape(len(rows), -1)
-        for file, digest in zip(unread, every, strict=False):
-            vars(file)["digest"] = digest.tobytes().decode()
+    """Each file's `digest`, which it then remembers."""
+    unread = [file for file in files if "digest" not in vars(file)]
+    for file, digest in zip(unread, read_in_parallel(lambda x: x.digest.encode(), unread), strict=True):
+        vars(file)["digest"] = digest.decode()
     return [file.digest for file in files]
+
+
+def read_in_parallel(read: Callable[[ImageFile], bytes], files: Sequence[ImageFile]) -> list[bytes]:
+    """Each file's result, all of one length. Threads, and hosts, share the reading."""
+    if not files:
+        return []
+    rows = np.arange(len(files) + -len(files) % jax.process_count())
+    with ThreadPoolExecutor(max(THREADS, 4)) as pool:
+        own = pool.map(lambda n: read(files[n % len(files)]), hosts.own_share(rows))
+        joined = b"".join(
+            progress_bar(own, "Reading", len(rows) // jax.process_count(), "photo", leave=False)
+        )
+    return [
+        x.tobytes()
+        for x in hosts.gather(np.frombuffer(joined, np.uint8)).reshape(len(rows), -1)[: len(files)]
+    ]
 
 
 def require_files(paths: Sequence[epath.Path], listed_in: epath.Path) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.folders import Reading
 from pdisco_jax.data.photos import Photo, Source, as_image, as_shown, settled
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.true_masks import read_mask, with_masks
@@ -20,24 +21,30 @@ from pdisco_jax.runtime.files import as_path
 
 def dataset(
     images: Iterable[Source] | str | os.PathLike,
-    labels: Iterable | None = None,
+    labels: Any = None,
     masks: Any = None,
+    **reading: Any,
 ) -> Dataset:
     """Data for `train` and `evaluate`.
 
     Args:
       images: paths, PIL images or uint8 arrays of shape [height, width, 3]; or a folder in any known layout.
       labels: each image's class, as a name or a whole number. With none, a model learns parts alone.
+        For a folder: the path of a table of file names and classes.
       masks: each image's true mask, as a path, a PIL image or an array of integers, in which 0 is the
         background; or a folder of PNG or LabelMe files, or a COCO file. They are scored, never learnt from.
+      **reading: `near_copies`, and for a folder `layout` and `label_column`, as in the `data.` settings.
     """
     sources: Any = [masks] if isinstance(masks, str | os.PathLike) else masks
     if isinstance(images, str | os.PathLike):
-        if labels is not None:
-            raise UserError("A folder brings its own labels. To give yours, list the photos.")
+        tables = [labels] if isinstance(labels, str | os.PathLike) else list(() if labels is None else labels)
+        if not all(isinstance(x, str | os.PathLike) and as_path(x).suffix for x in tables):
+            raise UserError(
+                "A folder's labels come from its folders or a table. For a list, list the photos."
+            )
         if sources is not None and not all(isinstance(x, str | os.PathLike) for x in sources):
             raise UserError("A folder's masks must be files, so that they can be matched by name.")
-        return with_masks(open_dataset(os.fspath(images)), sources)
+        return with_masks(open_dataset(os.fspath(images), Reading(tables, **reading)), sources)
     if getattr(images, "shape", ())[2:] == (3,):
         raise UserError("This array is one image. Give a list, or an array of [images, height, width, 3].")
     if not (photos := [_photo(index, image) for index, image in enumerate(images)]):
@@ -47,11 +54,11 @@ def dataset(
         names, numbers = _classes(_one_each(labels, "labels", len(photos)))
         examples = [dataclasses.replace(x, label=n) for x, n in zip(examples, numbers, strict=True)]
     if isinstance(masks, str | os.PathLike):
-        return with_masks(Dataset("in-memory", names, examples, is_split=False), sources)
+        return with_masks(Dataset("in-memory", names, examples, is_split=False, **reading), sources)
     if masks is not None:
         pairs = zip(examples, _one_each(masks, "masks", len(photos)), strict=True)
         examples = [dataclasses.replace(x, mask=functools.partial(read_mask, y, x.name)) for x, y in pairs]
-    return Dataset("in-memory", names, examples, is_split=False)
+    return Dataset("in-memory", names, examples, is_split=False, **reading)
 
 
 def as_dataset(data: Any) -> Dataset:

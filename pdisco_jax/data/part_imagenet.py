@@ -12,14 +12,15 @@ from etils import epath
 
 from pdisco_jax.data import downloads
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.images import ImageFile, require_files
+from pdisco_jax.data.images import MAX_PIXELS, ImageFile, require_files
+from pdisco_jax.data.listing import child
+from pdisco_jax.data.polygons import coco_region
 from pdisco_jax.data.tables import Table, flag
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import as_path, read_json
 
 # WordNet ids by their ImageNet description, which is how the authors' checkpoints number the classes.
 _CLASS_ORDER = pathlib.Path(__file__).with_name("imagenet_class_order.txt")
-_MAX_MASK_PIXELS = 10**8
 
 Json = dict[str, Any]
 
@@ -33,7 +34,8 @@ class _Photo(NamedTuple):
 
 def read_ood(root: epath.Path) -> Dataset:
     """The variant's own splits have different classes, so the authors divide its `train`."""
-    photos = _read_coco(root / "train.json", lambda name: root / "train" / _wordnet_id(name) / name)
+    folder = child(root, "train")
+    photos = _read_coco(root / "train.json", lambda name: folder / _wordnet_id(name) / name)
     listing = root / downloads.OOD_SPLIT.file_name
     if not listing.exists():
         listing = as_path(downloads.fetch("partimagenet_ood")) / listing.name
@@ -46,8 +48,8 @@ def read_ood(root: epath.Path) -> Dataset:
 
 def read_seg(root: epath.Path) -> Dataset:
     def split(name: str) -> list[_Photo]:
-        listing = root / "annotations" / name / f"{name}.json"
-        return _read_coco(listing, (root / "images" / name).joinpath) if listing.exists() else []
+        listing = child(child(root, "annotations"), name) / f"{name}.json"
+        return _read_coco(listing, child(child(root, "images"), name).joinpath) if listing.exists() else []
 
     splits = {name: split(name) for name in ("train", "val", "test")}
     names = {name: {photo.path.name for photo in photos} for name, photos in splits.items()}
@@ -79,15 +81,13 @@ def _read_coco(listing: epath.Path, locate: Callable[[str], epath.Path]) -> list
 
     def photo(image: Json) -> _Photo:
         name, drawn = image["file_name"].rpartition("/")[2], annotations[image["id"]]
-        if not 0 < image["height"] * image["width"] <= _MAX_MASK_PIXELS:
-            raise UserError(
-                f"{listing} gives {name} no pixels, or over {_MAX_MASK_PIXELS:,}. Check its size."
-            )
-        draw = functools.partial(_draw_labels, drawn, image["height"], image["width"], categories)
+        if not 0 < image["height"] * image["width"] <= MAX_PIXELS:
+            raise UserError(f"{listing} gives {name} no pixels, or over {MAX_PIXELS:,}. Check its size.")
+        draw = functools.partial(_draw_labels, drawn, int(image["height"]), int(image["width"]), categories)
         return _Photo(locate(name), _wordnet_id(name), categories, draw if drawn else None)
 
     try:
-        categories = 1 + max(category["id"] for category in coco["categories"])
+        categories = 1 + max(int(category["id"]) for category in coco["categories"])
         for annotation in coco["annotations"]:
             annotations[annotation["image_id"]].append(annotation)
         photos = sorted(map(photo, coco["images"]), key=lambda photo: photo.path.name)
@@ -106,7 +106,7 @@ def _draw_labels(annotations: Sequence[Json], height: int, width: int, backgroun
     votes: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros((height, width), np.int16))
     for annotation in annotations:
         if annotation["area"] and not annotation.get("iscrowd"):
-            votes[annotation["category_id"]] += _draw_mask(annotation, height, width)
+            votes[int(annotation["category_id"])] += _draw_mask(annotation, height, width)
     labels, most = np.full((height, width), background, np.int16), np.zeros((height, width), np.int16)
     for category in sorted(votes):
         labels[votes[category] > most] = category
@@ -115,10 +115,8 @@ def _draw_labels(annotations: Sequence[Json], height: int, width: int, backgroun
 
 
 def _draw_mask(annotation: Json, height: int, width: int) -> np.ndarray:
-    from pycocotools import mask
-
     x, y, box_width, box_height = annotation["bbox"]
     box = [x, y, x, y + box_height, x + box_width, y + box_height, x + box_width, y]
-    # pycocotools crashes on a polygon of two points.
+    # As in the authors' code, the box stands in for a polygon of two points.
     polygons = [polygon if len(polygon) > 4 else box for polygon in annotation["segmentation"]]
-    return mask.decode(mask.merge(mask.frPyObjects(polygons or [box], height, width)))
+    return coco_region(polygons or [box], height, width)

@@ -1,32 +1,23 @@
-"""Users' own photos: which files they are, and how a viewer shows them."""
+"""Users' own photos, read as a viewer shows them."""
 
 import contextlib
 import dataclasses
 import functools
 import io
-import logging
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from etils import epath
 from PIL import ExifTags, Image, ImageCms
 
+from pdisco_jax.data import scientific
 from pdisco_jax.data.images import ImageFile
-from pdisco_jax.runtime.errors import UserError, some_of
-from pdisco_jax.runtime.files import as_path, is_output
-
-log = logging.getLogger(__name__)
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import as_path
 
 Source = str | os.PathLike | Image.Image | np.ndarray
 
-SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
-    *(".heic", ".heif", ".hif", ".avif", ".jp2", ".ppm", ".pgm"),
-}
 MAX_ASPECT = 50
-_SYSTEM_NAMES = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,6 +46,13 @@ class Photo(ImageFile):
 
     def __post_init__(self) -> None:
         _read_heic_too()
+
+    def _opened(self, encoded: bytes) -> Image.Image:
+        if encoded.startswith(scientific.TIFF_STARTS) and (image := scientific.read_tiff(encoded)):
+            return image
+        image = super()._opened(encoded)
+        is_deep_png = image.format == "PNG" and encoded[24] == 16  # the depth, in its header
+        return scientific.read_deep_png(encoded, image) if is_deep_png else image
 
 
 class Decoded(ImageFile):
@@ -127,9 +125,7 @@ def as_shown(image: Image.Image, origin: str) -> Image.Image:
     if (turn := _TURNS.get(_orientation(image))) is not None:
         image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        white = max(1 if image.mode == "F" else 65535, values.max())
-        return Image.fromarray(np.round(values.clip(0) * (255 / white)).astype(np.uint8)).convert("RGB")
+        return scientific.as_8_bits(np.asarray(image)[..., None]).convert("RGB")
     profile = image.info.get("icc_profile")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))
@@ -147,24 +143,3 @@ def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
 @functools.lru_cache(maxsize=32)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform:
     return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
-
-
-def visible(folder: epath.Path) -> list[epath.Path]:
-    return sorted(x for x in folder.iterdir() if not x.name.startswith(".") and x.name not in _SYSTEM_NAMES)
-
-
-def files_under(folder: epath.Path, parents: frozenset[str] = frozenset()) -> Iterator[epath.Path]:
-    """In order, through links, but not round a loop of them or into our own output."""
-    if (here := os.path.realpath(folder)) not in parents:
-        for entry in visible(folder):
-            if not entry.is_dir():
-                yield entry
-            elif not is_output(entry):
-                yield from files_under(entry, parents | {here})
-
-
-def photos_among(files: list[epath.Path]) -> list[epath.Path]:
-    """The photos. It logs the other files, since they may be a camera's raw files."""
-    if others := [file.name for file in files if file.suffix.lower() not in SUFFIXES]:
-        log.info("Passing over what is not a photo in a known format: %s.", some_of(others, 3))
-    return [file for file in files if file.suffix.lower() in SUFFIXES]

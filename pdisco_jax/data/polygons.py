@@ -12,9 +12,9 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageDraw
 
+from pdisco_jax.data.images import MAX_PIXELS
 from pdisco_jax.runtime.errors import UserError
 
-MAX_PIXELS = 250 * 10**6
 _RESERVED = {"background": 0, "_background_": 0, "__background__": 0, "__ignore__": 255}
 
 Json = dict[str, Any]
@@ -69,7 +69,8 @@ def coco_region(segmentation: Any, height: int, width: int) -> np.ndarray:
         if list(map(int, segmentation["size"])) != [height, width]:
             raise ValueError("its run lengths are for another size")
         is_plain = isinstance(segmentation["counts"], list)
-        return mask.decode(mask.frPyObjects(segmentation, height, width) if is_plain else segmentation) > 0
+        runs = segmentation | {"size": [height, width]}  # some tools write 100.0
+        return mask.decode(mask.frPyObjects(runs, height, width) if is_plain else runs) > 0
     # pycocotools crashes on a polygon of two points.
     if not (polygons := [polygon for polygon in segmentation if len(polygon) >= 6]):
         return np.zeros((height, width), bool)

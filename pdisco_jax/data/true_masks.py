@@ -1,14 +1,11 @@
 """Masks that users give, as PNG files, COCO or LabelMe: a number for each pixel of an upright photo."""
 
-import collections
 import dataclasses
 import functools
-import itertools
 import logging
 import os
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import PurePosixPath
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,10 +13,12 @@ from etils import epath
 from PIL import Image, ImageOps
 
 from pdisco_jax.data import polygons
-from pdisco_jax.data.dataset import SPLITS, Dataset
-from pdisco_jax.data.images import ImageFile
-from pdisco_jax.data.photos import SUFFIXES, files_under
-from pdisco_jax.runtime.errors import UserError, some_of
+from pdisco_jax.data.dataset import SPLITS, Dataset, Example
+from pdisco_jax.data.images import THREADS, ImageFile
+from pdisco_jax.data.listing import files_under
+from pdisco_jax.data.names import match_names
+from pdisco_jax.data.scans import refuse_faults
+from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path, read_json
 
 log = logging.getLogger(__name__)
@@ -57,30 +56,31 @@ class MaskSet:
         self.masks = [entry for source in sources for entry in _listed(as_path(source), numbers)]
         if not self.masks:
             raise UserError(f"{self.origin} holds no masks: PNG files, a COCO file or LabelMe files.")
-        self._by_stem = collections.defaultdict(list)
-        for index, (name, _) in enumerate(self.masks):
-            self._by_stem[_steps(name)[0]].append(index)
 
     def matched(self, photos: Sequence[str]) -> list[Reader | None]:
-        """Each photo's mask: of those with its stem, the one whose path ends most like its own."""
-        claims: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
-        for photo, name in enumerate(photos):
-            fits = {x: _closeness(name, self.masks[x][0]) for x in self._by_stem.get(_steps(name)[0], ())}
-            for mask in [mask for mask, fit in fits.items() if fit == max(fits.values())]:
-                claims[mask].append((fits[mask], photo))
-        found: list[Reader | None] = [None] * len(photos)
-        for mask, claimants in claims.items():
-            photo, *rivals = (photo for fit, photo in claimants if fit == max(claimants)[0])
-            if rivals or found[photo]:
-                names = some_of([photos[x] for x in (photo, *rivals)], 3)
-                raise UserError(
-                    f"Cannot tell which mask in {self.origin} belongs to which of {names}. "
-                    "Give each mask its photo's folders and name."
-                )
-            found[photo] = self.masks[mask][1]
-        if not claims:
+        """Each photo's mask."""
+        places = match_names(photos, [name for name, _ in self.masks], f"mask in {self.origin}")
+        if all(place is None for place in places):
             raise UserError(f"No mask in {self.origin} is named after a photo, such as {photos[0]}.")
-        return found
+        return [None if place is None else self.masks[place][1] for place in places]
+
+
+def require_fitting_masks(examples: Sequence[Example]) -> None:
+    """Names every mask that is damaged or not of its photo's size, so that none waits for the scoring."""
+
+    def fault_of(example: Example) -> str | None:
+        try:
+            for read in filter(None, (example.foreground, example.part_labels)):
+                read()
+            if example.mask and (size := example.mask().shape[::-1]) != example.image.size():
+                return f"{example.name} is {example.image.size()} pixels, and its mask is {size}."
+        except UserError as error:
+            return str(error)
+        return None
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        faults = zip(examples, pool.map(fault_of, examples), strict=True)
+        refuse_faults({example.name: fault for example, fault in faults if fault}, "masks")
 
 
 def with_masks(dataset: Dataset, sources: Sequence[epath.PathLike]) -> Dataset:
@@ -109,15 +109,3 @@ def _listed(source: epath.Path, numbers: polygons.Numbers) -> Iterator[tuple[str
             yield from polygons.from_coco(content, file, numbers)
     if not drawn:  # Beside drawn annotations, PNG files are the photos.
         yield from ((str(x.with_suffix("")), functools.partial(read_mask, x, str(x))) for x in pictures)
-
-
-def _steps(name: str) -> list[str]:
-    """A path's stem, and then its folders from the innermost."""
-    path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").casefold())
-    return [path.stem if path.suffix in SUFFIXES else path.name, *path.parts[-2::-1]]
-
-
-def _closeness(photo: str, mask: str) -> int:
-    """How many trailing folders two paths share, with the photo's own suffix deciding a tie."""
-    shared = len(list(itertools.takewhile(bool, map(str.__eq__, _steps(photo), _steps(mask)))))
-    return 2 * shared + (PurePosixPath(photo).suffix.lower() == PurePosixPath(mask).suffix.lower())

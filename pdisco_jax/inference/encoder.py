@@ -27,7 +27,7 @@ from pdisco_jax.runtime.progress import prefetch, with_progress
 from pdisco_jax.runtime.rng import image_keys, random_key
 from pdisco_jax.weights.model import fingerprint
 
-_VERSION = 4  # of what a record means: raise it when a view or a backbone's `features` changes
+_VERSION = 5  # of what a record means: raise it when a view or a backbone's `features` changes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,7 @@ from scipy.special import expit
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.backbones.compute import Compute, choose_compute
 from pdisco_jax.data.dataset import Region
+from pdisco_jax.data.images import THREADS
 from pdisco_jax.data.photos import Source, open_photo, settled
 from pdisco_jax.inference.forward import default_batch_size
 from pdisco_jax.inference.result import Prediction
@@ -34,8 +35,6 @@ from pdisco_jax.runtime.files import absolute, as_path
 from pdisco_jax.runtime.progress import prefetch
 from pdisco_jax.weights.loading import load_model
 from pdisco_jax.weights.model import Model
-
-_THREADS = min(os.cpu_count() or 1, 16)  # each may hold a whole decoded photo
 
 
 class PhotoOutputs(NamedTuple):
@@ -193,10 +192,8 @@ def _in_threads(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[An
         except UserError as error:
             return error
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        yield from (
-            x.result() for x in prefetch((pool.submit(attempt, item) for item in items), 2 * _THREADS)
-        )
+    with ThreadPoolExecutor(THREADS) as pool:
+        yield from (x.result() for x in prefetch((pool.submit(attempt, item) for item in items), 2 * THREADS))
 
 
 def _raising(results: Iterable[Any]) -> Iterator[Any]:

@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pdisco_jax.backbones.base import Grid
-from pdisco_jax.config import Setting
 from pdisco_jax.methods.base import Method
 from pdisco_jax.methods.head import FULL, Head, Outputs, unit
 
@@ -57,7 +56,6 @@ class PerClassMethod(Method):
         "data.passes": 40,
         "model.backbone_mode": "frozen",
         "model.num_parts": 5,
-        "model.thumbnails": Setting(True, free=True),
         "optimizer.clip_norm": 0,
         "optimizer.rates.backbone": 1e-4,
         "train.group_size": 1,

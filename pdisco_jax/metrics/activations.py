@@ -37,7 +37,7 @@ def perturbed(
 def keypoints_hit(activations: Activations, keypoints: Keypoints, size: int) -> Hits:
     """Which visible keypoints lie in the box round each map's peak."""
     halved = _halved(activations)
-    peaks = _peaks(resampling.resize(halved, resampling.bicubic(halved.shape[1], SIDE)))[:, :, None]
+    peaks = _peaks(halved, resampling.bicubic(halved.shape[1], SIDE))[:, :, None]
     points = (keypoints[:, None, :, :2] * (SIDE / size)).astype(jnp.int32)
     inside = (points >= jnp.maximum(peaks - REACH, 0)) & (points <= jnp.minimum(peaks + REACH, SIDE))
     return inside.all(axis=-1) & (keypoints[:, None, :, 2] > 0)
@@ -81,7 +81,7 @@ class Distinctiveness(State):
 
     @classmethod
     def of(cls, activations: Activations, valid: Valid) -> Self:
-        peaks = _peaks(resampling.enlarge(_halved(activations), SIDE))
+        peaks = _peaks(halved := _halved(activations), resampling.bilinear(halved.shape[1], SIDE))
         first, second = np.triu_indices(peaks.shape[1], 1)
         shared = jnp.maximum(2 * REACH - jnp.abs(peaks[:, first] - peaks[:, second]), 0).prod(axis=-1)
         overlaps = shared / (2 * (2 * REACH) ** 2 - shared)
@@ -119,9 +119,13 @@ def _halved(activations: Activations) -> Activations:
     return resampling.enlarge(activations, max(activations.shape[1] // 2, 1))
 
 
-def _peaks(squares: Float[Array, "batch side side parts"]) -> Int[Array, "batch parts 2"]:
-    """x and y of the first maximum in row-major order."""
-    return jnp.stack(jnp.divmod(jax.lax.collapse(squares, 1, 3).argmax(axis=1), SIDE)[::-1], axis=-1)
+def _peaks(activations: Activations, weights: np.ndarray) -> Int[Array, "batch parts 2"]:
+    """x and y of each enlarged map's first maximum. One part is enlarged at a time, to bound the memory."""
+
+    def peak(maps: Array) -> Array:
+        return resampling.resize(maps[..., None], weights).reshape(len(maps), -1).argmax(axis=1)
+
+    return jnp.stack(jnp.divmod(jax.lax.map(peak, jnp.moveaxis(activations, -1, 0)).T, SIDE)[::-1], axis=-1)
 
 
 def _by_class(flags: Array, is_class: Bool[Array, "batch classes"]) -> Array:

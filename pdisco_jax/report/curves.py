@@ -1,5 +1,6 @@
 """A run's history as lines in a unit square, for the report's charts."""
 
+import contextlib
 import json
 from typing import NamedTuple
 
@@ -30,8 +31,11 @@ class Curve(NamedTuple):
 
 def read_history(run: epath.Path) -> list[dict[str, float]]:
     path = run / HISTORY_FILE
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]  # a kill can leave half a line
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):  # a kill can leave half a line, and a power cut zeros
+            rows.append(json.loads(line.rpartition(b"\0")[2]))
+    return [row for row in rows if isinstance(row, dict) and {"step", "epoch"} <= row.keys()]
 
 
 def read_curves(run: epath.Path) -> list[Curve]:

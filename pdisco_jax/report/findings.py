@@ -26,7 +26,7 @@ class Finding:
     mask: Image.Image
     areas: np.ndarray  # each channel's share of the maps
     logits: Any  # None with no classifier
-    contributions: Any  # each part's to the highest logit
+    contributions: Any  # each part's to the highest logit, less its to the true class's in a mistake
     is_wrong: bool
     evidence: Evidence | None
 
@@ -68,7 +68,9 @@ class Findings:
             is_wrong = logits is not None and example.label not in (None, logits.argmax())
             if not (is_wrong or id(example) in self._wanted):
                 continue
-            shares = None if logits is None else np.array(own.contributions[:, logits.argmax()])
+            shares: Any = None if logits is None else np.array(own.contributions[:, logits.argmax()])
+            if is_wrong:
+                shares -= own.contributions[:, example.label]
             finding = Finding(
                 example,
                 photo_mask(maps, (TILE, TILE)),

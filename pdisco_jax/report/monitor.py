@@ -10,7 +10,9 @@ from typing import Any, Self
 import numpy as np
 from etils import epath
 from PIL import Image
-from tensorboardX import SummaryWriter
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
 
 from pdisco_jax.report.curves import HISTORY_FILE, read_history
@@ -21,6 +23,12 @@ from pdisco_jax.runtime.progress import progress_bar
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30  # a log file has no progress bar
+_TRAINING_PHOTOS = ".training_photos"  # ends the name of the events that show them
+
+
+def remove_training_pictures(workdir: epath.Path) -> None:
+    for file in list(workdir.glob(f"events.out.tfevents.*{_TRAINING_PHOTOS}")):
+        file.unlink()
 
 
 class Monitor:
@@ -33,7 +41,10 @@ class Monitor:
         self._history = folder / HISTORY_FILE
         with atomically(self._history) as draft:
             draft.write_text("".join(json.dumps(row) + "\n" for row in kept))
-        self._events = self._open.enter_context(SummaryWriter(str(folder), purge_step=steps.start + 1))
+        self._folder, self._writers = folder, dict[str, EventsWriter]()
+        self._write_event(
+            steps.start + 1, session_log=SessionLog(status=SessionLog.START)
+        )  # purges later ones
         self._bar = progress_bar(None, "Training", steps.stop, "step", initial=steps.start)
         self._clock: tuple[int, float] | None = None
         self._last_line = time.monotonic()
@@ -73,13 +84,21 @@ class Monitor:
 
     def _record(self, step: int, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            self._events.add_scalar(name, value, step)
+            self._write_event(step, summary=summary.scalar(name, value))
         with self._history.open("a") as history:
             history.write(json.dumps({"step": step, "epoch": step / self._steps_per_epoch, **values}) + "\n")
 
-    def picture(self, step: int, name: str, picture: Image.Image) -> None:
-        self._events.add_image(name, np.asarray(picture), step, dataformats="HWC")
-        self._events.flush()
+    def picture(self, step: int, picture: Image.Image, of_training: bool) -> None:
+        image = summary.image("parts", np.asarray(picture), dataformats="HWC")
+        self._write_event(step, _TRAINING_PHOTOS * of_training, summary=image)
+
+    def _write_event(self, step: int, suffix: str = "", **content: Any) -> None:
+        """Writes at once. SummaryWriter's thread dies on a full disk, and its queue then blocks for ever."""
+        if suffix not in self._writers:
+            self._writers[suffix] = EventsWriter(str(self._folder / "events"), suffix)
+            self._open.callback(self._writers[suffix].close)
+        self._writers[suffix].write_event(Event(wall_time=time.time(), step=step, **content))
+        self._writers[suffix].flush()
 
     def _summary(self) -> str:
         speed = self._latest.get("train/images_per_second")

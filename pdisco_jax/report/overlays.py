@@ -60,5 +60,7 @@ def contact_sheet(images: Sequence[Image.Image], maps: np.ndarray) -> Image.Imag
 
 def encoded(image: Image.Image, kind: str) -> bytes:
     options = {"JPEG": {"quality": 88, "subsampling": 0}, "PNG": {"compress_level": 2}}[kind]
+    image = image.copy()
+    image.info.clear()  # Pillow would copy a photo's comment.
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()

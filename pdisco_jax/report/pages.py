@@ -1,4 +1,4 @@
-"""Writes a template as one HTML file that needs no network and runs no script."""
+"""Renders a template as one HTML file that needs no network and runs no script."""
 
 import base64
 import os
@@ -14,14 +14,15 @@ from pdisco_jax.metrics.names import TITLES
 from pdisco_jax.report import overlays
 from pdisco_jax.report.curves import read_curves
 from pdisco_jax.report.findings import Findings
-from pdisco_jax.runtime.files import absolute, atomically
+from pdisco_jax.runtime.escaping import valid_unicode
+from pdisco_jax.runtime.files import absolute
 
 REPORT_FILE = "report.html"
 
 
-def write_report(
-    path: epath.Path, run: epath.Path, scores: Mapping[str, Any], findings: Findings, names: Sequence[str]
-) -> None:
+def render_report(
+    run: epath.Path, scores: Mapping[str, Any], findings: Findings, names: Sequence[str]
+) -> bytes:
     """`run` names the page, and holds the history of its curves if there is any."""
     title, curves = absolute(run).name, read_curves(run)
     pictured = [*findings.shown, *findings.mistakes]
@@ -30,10 +31,10 @@ def write_report(
         tiles = dict(zip(pictured, decoded, strict=True))
     shown = sorted(findings.shown, key=lambda finding: finding.example.label or 0)
     values = {"scores": scores, "findings": findings, "shown": shown, "names": names, "curves": curves}
-    write_page(path, "report.html", title=title, num_parts=len(findings.area) - 1, tiles=tiles, **values)
+    return render_page("report.html", title=title, num_parts=len(findings.area) - 1, tiles=tiles, **values)
 
 
-def write_page(path: epath.Path, template: str, num_parts: int, **values: Any) -> None:
+def render_page(template: str, num_parts: int, **values: Any) -> bytes:
     import jinja2
 
     layout: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}
@@ -42,8 +43,7 @@ def write_page(path: epath.Path, template: str, num_parts: int, **values: Any) -
     colours = [f"#{bytes(colour).hex()}" for colour in part_colours(num_parts)]
     drawing = {"overlay": overlays.overlay, "spotlight": overlays.spotlight}
     page = environment.get_template(template).render(colours=colours, titles=TITLES, **drawing, **values)
-    with atomically(path) as draft:
-        draft.write_bytes(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+    return valid_unicode(page).encode()
 
 
 def _inline(image: Image.Image) -> str:

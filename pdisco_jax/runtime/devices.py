@@ -34,8 +34,9 @@ def _refuse_idle_accelerator() -> None:
     cpu_was_chosen = jax.config.values["jax_platforms"] == "cpu" or gpus_are_hidden
     if jax.default_backend() == "cpu" and not cpu_was_chosen and (extra := hardware.accelerator_extra()):
         raise UserError(
-            f"This machine has a {extra.upper()} device, but JAX sees only the CPU. Install the "
-            f"'{extra}' extra (`make setup` does), or set JAX_PLATFORMS=cpu to use the CPU on purpose."
+            f"This machine has a {extra.rstrip('0123456789').upper()} device, but JAX sees only the CPU. "
+            f"Install the '{extra}' extra (`make setup` does), or set JAX_PLATFORMS=cpu to use the CPU on "
+            "purpose."
         )
 
 
@@ -45,8 +46,13 @@ def describe(mesh: Mesh) -> str:
 
 def keep_compiled_programs() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has one already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(files.cache_dir() / "compiled"))
+    # Only process 0 writes the cache. A GPU host that misses it would wait for the others to share
+    # autotuning.
+    if hosts.are_several() and jax.default_backend() == "gpu":
+        return
+    folder = files.cache_dir() / "compiled"
+    if jax.config.values["jax_compilation_cache_dir"] is None and files.is_writable(folder):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 

@@ -20,8 +20,14 @@ _LATEX = str.maketrans(
 )
 
 
+def valid_unicode(text: str) -> str:
+    r"""A file's name may hold bytes that are not UTF-8. They are spelt out, as in \xe9."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def csv_text(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    text = valid_unicode(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

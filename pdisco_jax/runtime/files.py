@@ -15,9 +15,10 @@ import platformdirs
 from etils import epath
 
 from pdisco_jax.runtime.buckets import in_bucket, upload
-from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.errors import WRITE_FAULTS, UserError
 
 _MAX_JSON_BYTES = 10**9
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _OUTPUT_MARK = ".pdisco_output"
 
 
@@ -38,6 +39,16 @@ def cache_dir() -> pathlib.Path:
     return pathlib.Path(chosen).expanduser()
 
 
+def is_writable(folder: pathlib.Path) -> bool:
+    """Makes the folder if it can."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def atomically(destination: epath.Path, locked: bool = False) -> Iterator[epath.Path]:
     """Yields a local path for a file or folder, which becomes `destination` if the block succeeds.
@@ -50,18 +61,24 @@ def atomically(destination: epath.Path, locked: bool = False) -> Iterator[epath.
             upload(draft, destination)
         return
     destination.parent.mkdir(parents=True, exist_ok=True)
-    draft = destination.parent / f".{destination.name}.{uuid.uuid4().hex[:8]}.partial"
+    draft = destination.parent / f".{destination.name[:48]}.{uuid.uuid4().hex[:8]}.partial"
     with _lock_on(draft) if locked else contextlib.nullcontext():
         try:
             yield draft
             draft.replace(destination)
+        except OSError as error:
+            if error.errno in WRITE_FAULTS:  # whose message would name the draft, or no file
+                raise OSError(error.errno, error.strerror, str(destination)) from error
+            raise
         finally:
             _remove(draft)
 
 
 def remove_dead_drafts(folder: epath.Path) -> None:
     """Deletes the drafts that killed processes left in `atomically`."""
-    for draft in [entry for entry in folder.iterdir() if entry.match(".*.partial")]:
+    for draft in [
+        entry for entry in folder.iterdir() if re.fullmatch(r"\..+\.[0-9a-f]{8}\.partial", entry.name)
+    ]:
         with contextlib.suppress(filelock.Timeout), _lock_on(draft):
             _remove(draft)
 
@@ -83,7 +100,10 @@ def _remove(path: epath.Path) -> None:
 def mark_as_output(folder: epath.Path) -> None:
     """Marks a folder so that the pictures in it are never taken for the user's photos."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _OUTPUT_MARK).write_text("pdisco_jax wrote this folder, and does not search it for photos.\n")
+    if not is_output(folder):
+        (folder / _OUTPUT_MARK).write_text(
+            "pdisco_jax wrote this folder, and does not search it for photos.\n"
+        )
 
 
 def is_output(folder: epath.Path) -> bool:
@@ -104,13 +124,24 @@ def read_annotations(path: epath.Path, limit: int) -> bytes:
     return path.read_bytes()
 
 
+def decoded(content: bytes) -> str:
+    """Text as Windows and spreadsheets save it."""
+    import charset_normalizer
+
+    return str(charset_normalizer.from_bytes(content, threshold=1, cp_isolation=_ENCODINGS).best() or "")
+
+
 def read_json(path: epath.Path) -> Any:
     try:
-        return json.loads(read_annotations(path, _MAX_JSON_BYTES))
+        return json.loads(decoded(read_annotations(path, _MAX_JSON_BYTES)))
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Restore it from its source.") from error
 
 
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
 def write_json(path: epath.Path, value: Any) -> None:
     with atomically(path) as draft:
-        draft.write_text(json.dumps(value, indent=2) + "\n")
+        draft.write_bytes(json_bytes(value))

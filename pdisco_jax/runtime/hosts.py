@@ -1,5 +1,9 @@
 """Several processes acting as one run. In a single process, everything here is trivial."""
 
+import contextlib
+import ipaddress
+import os
+import socket
 from typing import Any
 
 import jax
@@ -15,13 +19,15 @@ _SECONDS_TO_LEAVE = 15
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Connects this process to the others. On a TPU pod or under Slurm, JAX finds what is None."""
     given = [value is not None for value in (coordinator, num_processes, process_id)]
+    # That service would take SIGTERM, and leave the process deaf until the training loop listens.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
             coordinator,
             num_processes,
             process_id,
             cluster_detection_method="deactivate" if all(given) else None,
-            coordinator_bind_address=coordinator,  # JAX would otherwise listen on every interface
+            coordinator_bind_address=bind_address(coordinator),
             shutdown_timeout_seconds=_SECONDS_TO_LEAVE,
         )
     except ValueError as error:
@@ -29,6 +35,21 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
             f"Cannot join the other hosts ({str(error).splitlines()[0].rstrip('.')}). "
             "Give --coordinator, --num-processes and --process-id."
         ) from error
+
+
+def bind_address(coordinator: str | None) -> str | None:
+    """Where process 0 listens. None leaves it to JAX_COORDINATOR_BIND_ADDRESS, or else to every interface."""
+    if not coordinator or "JAX_COORDINATOR_BIND_ADDRESS" in os.environ:
+        return None
+    host = coordinator.rpartition(":")[0].strip("[]")
+    with contextlib.suppress(ValueError):
+        if host == "localhost" or ipaddress.ip_address(host):
+            return coordinator
+    with contextlib.suppress(
+        OSError
+    ):  # Debian maps a machine's own name to loopback, which no other reaches.
+        return None if ipaddress.ip_address(socket.gethostbyname(host)).is_loopback else coordinator
+    return None
 
 
 def leave() -> None:

@@ -1,11 +1,45 @@
 """Turns SIGTERM and Ctrl-C into a request, so that the loop can save before it stops."""
 
+import contextlib
 import logging
+import os
 import signal
 import threading
+from collections.abc import Iterator
 from typing import Any, Self
 
 log = logging.getLogger(__name__)
+
+_SECONDS_TO_UNWIND = 3
+
+
+@contextlib.contextmanager
+def certain_interrupts() -> Iterator[None]:
+    """Makes Ctrl-C end the process even where an import or a garbage collector's callback swallows it."""
+
+    def interrupt(*_: object) -> None:
+        if not deadline.ident:
+            deadline.start()
+        raise KeyboardInterrupt
+
+    def leave() -> None:
+        os.write(2, b"Interrupted.\n")
+        os._exit(128 + signal.SIGINT)
+
+    deadline, usual = threading.Timer(_SECONDS_TO_UNWIND, leave), signal.getsignal(signal.SIGINT)
+    if (
+        listens := threading.current_thread() is threading.main_thread()
+        and usual is signal.default_int_handler
+    ):
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        deadline.cancel()
+        if listens:
+            signal.signal(signal.SIGINT, usual)
+        if deadline.ident:  # whatever else it was turned into
+            raise KeyboardInterrupt
 
 
 class StopRequest:

@@ -1,6 +1,7 @@
 """The latest training state, kept with orbax."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Self
 
@@ -8,7 +9,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.errors import WRITE_FAULTS, UserError
 from pdisco_jax.runtime.files import absolute
 from pdisco_jax.training.step import TrainState
 
@@ -34,14 +35,24 @@ class Checkpoints:
         with self._saving():
             self._manager.save(step, args=ocp.args.StandardSave(state))
 
+    def check(self) -> None:
+        """Raises at once if a save has failed in the background."""
+        with self._saving():
+            self._manager.check_for_errors()
+
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # orbax passes on whatever its storage raises.
+            text = f"{error} {error.__cause__}"
+            known = [
+                f"{os.strerror(n)}. {cure}" for n, cure in WRITE_FAULTS.items() if os.strerror(n) in text
+            ]
+            cause = known[0] if known else " ".join(str(error).split())[:300]
+            folder = self._manager.directory
             raise UserError(
-                f"Cannot write a checkpoint in {self._manager.directory}: is the disk full? The last one is "
-                f"whole, so make room and run again. ({str(error)[:160]})"
+                f"Cannot write a checkpoint in {folder}, and the last one is whole. {cause}"
             ) from error
 
     def restore(self, fresh: TrainState) -> TrainState:

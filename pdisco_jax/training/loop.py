@@ -74,6 +74,7 @@ class Trainer:
         saved_at = time.monotonic()
         with StopRequest() as request, contextlib.closing(self._steps()) as steps:
             for step, metrics in enumerate(steps, start=self.first_step + 1):
+                self._checkpoints.check()
                 queued.append((step, metrics))
                 is_due = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
                 stops, is_due = self._agree(step, request.signal is not None, is_due)

@@ -1,6 +1,5 @@
-"""Before the first step: images are checked or their features cached, and the head is initialised."""
+"""Before the first step: features are cached, and the head is initialised."""
 
-import collections
 import dataclasses
 import functools
 import logging
@@ -11,8 +10,7 @@ from jax.sharding import Mesh
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.data.dataset import SPLITS, Dataset
-from pdisco_jax.data.pipeline import Batch, evaluation_batches
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.pipeline import Batch
 from pdisco_jax.discovery.sample import Sample
 from pdisco_jax.inference.encoder import Encoder, Encoding, trace_extras
 from pdisco_jax.inference.evaluation import needs_noise
@@ -20,7 +18,6 @@ from pdisco_jax.inference.feature_cache import FeatureCache
 from pdisco_jax.methods.base import Method
 from pdisco_jax.methods.network import within
 from pdisco_jax.runtime import hosts
-from pdisco_jax.runtime.progress import with_progress
 from pdisco_jax.runtime.rng import random_key
 from pdisco_jax.training.fine_tuning import inherited_head
 from pdisco_jax.training.sampling import Survey
@@ -46,8 +43,6 @@ def prepare(
         dataset = survey().first_look(dataset)
     if views := _cached_views(method, backbones):
         dataset = _with_features(dataset, FeatureCache(encoder(), 1e9 * config.data.cache_gb), plain, views)
-    elif not resuming:  # caching reads every image anyway
-        _read_every_image(dataset, 16 * mesh.size)
     if method.network.second_look:
         survey().second_look(dataset.train)
         backbones = backbones | survey().probes
@@ -87,10 +82,3 @@ def _with_features(dataset: Dataset, cache: FeatureCache, plain: Encoding, views
         noisy = dataclasses.replace(plain, noisy=True)
         splits[scored] = cache.attach(splits[scored], "noisy", noisy, f"{scored} images under noise")
     return dataclasses.replace(dataset, **splits)
-
-
-def _read_every_image(dataset: Dataset, batch_size: int) -> None:
-    """A damaged test image or mask should not wait until training has ended."""
-    examples = [*dataset.train, *dataset.validation, *dataset.test]
-    batches = evaluation_batches(examples, View(1), batch_size=batch_size)
-    collections.deque(with_progress(batches, "Checking images", len(examples), batch_size), maxlen=0)

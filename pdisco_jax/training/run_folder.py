@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import re
 import tempfile
+import uuid
 from collections.abc import Callable, Container, Iterator
 
 import filelock
@@ -11,16 +13,23 @@ from etils import epath
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.config import Config
 from pdisco_jax.config.settings import flatten
-from pdisco_jax.data.dataset import Dataset
+from pdisco_jax.data.dataset import Dataset, Marks
+from pdisco_jax.data.listing import visible
+from pdisco_jax.report.pages import REPORT_FILE
 from pdisco_jax.runtime import buckets, hosts
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import mark_as_output, read_json, remove_dead_drafts, write_json
+from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.weights import model
+from pdisco_jax.weights.exemplars import EXEMPLARS_FILE
 from pdisco_jax.weights.model import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, is_ours, read_versioned
 
 log = logging.getLogger(__name__)
 
+PICTURE_FILE = "parts.png"
+_RESULTS = (METRICS_FILE, REPORT_FILE, PICTURE_FILE, EXEMPLARS_FILE)
 _IMAGES_FILE = "training_images.json"
+_LOG_NAME = re.compile(r".*(\.(log|out|err)|log.*\.txt)|std(out|err)|log", re.I)  # a shell makes these first
 # The settings in which bundled recipes differ from those of format 1.
 CHANGED_RECIPES = ("model.second_look", "model.foreground", "model.assignment", "train.first_epochs")
 
@@ -38,10 +47,22 @@ def keep_earlier_recipe(workdir: epath.Path, config: Config) -> None:
             config.adopt(kept)
 
 
+def earlier_split(workdir: epath.Path) -> Marks:
+    """The training images of a run from before format 3, when near copies did not decide the split."""
+    if not (has_results(workdir) and read_versioned(workdir / CONFIG_FILE)["format_version"] < 3):
+        return frozenset()
+    listing = workdir / _IMAGES_FILE
+    return (
+        frozenset(short_hash for _, short_hash in read_json(listing).values())
+        if listing.exists()
+        else frozenset()
+    )
+
+
 @contextlib.contextmanager
 def claimed(
     workdir: epath.Path, config: Config, backbone: Params, dataset: Dataset, unused: Unused
-) -> Iterator[epath.Path]:
+) -> Iterator[OutputFolder]:
     """Records what the run is, or checks that the run already there is the same, and keeps others out.
 
     Yields where to write. Every host does the same things, and only the leader's files are kept.
@@ -50,6 +71,8 @@ def claimed(
     record = {"format_version": model.FORMAT_VERSION, "config": config.to_dict(), "sha256": hashes}
     names, train = dataset.class_names, dataset.train
     images = {x.name: [None if x.label is None else names[x.label], x.image.short_hash] for x in train}
+    _refuse_users_folder(workdir)
+    hosts.barrier()
     with contextlib.ExitStack() as held:
         if hosts.anywhere(hosts.is_leader() and not _lock(workdir, held)):
             raise UserError(f"Another run is using {workdir}. Stop it, or choose another --workdir.")
@@ -58,7 +81,7 @@ def claimed(
             _check_same(workdir, config, hashes, images, unused)
         hosts.barrier()  # all have read before one writes
         if hosts.is_leader() and resumes:
-            _remove_half_model(workdir / MODEL_FOLDER)
+            _set_aside_damaged_model(workdir / MODEL_FOLDER)
         elif hosts.is_leader():  # A run that stopped before its first checkpoint has nothing to lose.
             mark_as_output(workdir)
             write_json(workdir / CONFIG_FILE, record)
@@ -67,7 +90,22 @@ def claimed(
         buckets.forget_listings(workdir)
         if not hosts.everywhere((workdir / CONFIG_FILE).exists()):
             raise UserError(f"Not every host sees {workdir}. Choose a --workdir that they share.")
-        yield workdir if hosts.is_leader() else epath.Path(held.enter_context(tempfile.TemporaryDirectory()))
+        own = workdir if hosts.is_leader() else epath.Path(held.enter_context(tempfile.TemporaryDirectory()))
+        out = OutputFolder(own, "--workdir")
+        if read_versioned(workdir / CONFIG_FILE)["format_version"] < 3:
+            out.adopt(_RESULTS)
+        out.require_replaceable(_RESULTS)
+        yield out
+
+
+def _refuse_users_folder(workdir: epath.Path) -> None:
+    """A new run needs a folder of its own, which it marks so that no photos are sought there."""
+    if not workdir.exists() or is_ours(workdir / CONFIG_FILE):
+        return
+    if names := [entry.name for entry in visible(workdir) if not _LOG_NAME.fullmatch(entry.name)]:
+        raise UserError(
+            f"{workdir} is no run, and holds {some_of(names, 3)}. Choose a new or empty --workdir."
+        )
 
 
 def _lock(workdir: epath.Path, held: contextlib.ExitStack) -> bool:
@@ -83,14 +121,28 @@ def _lock(workdir: epath.Path, held: contextlib.ExitStack) -> bool:
     return True
 
 
-def _remove_half_model(folder: epath.Path) -> None:
-    """Deletes what a kill during an upload left. The last checkpoint gives the model again."""
-    if buckets.in_bucket(folder) and not (folder / CONFIG_FILE).exists():
-        folder.rmtree(missing_ok=True)
+def _set_aside_damaged_model(folder: epath.Path) -> None:
+    """Makes way for the model, which the last checkpoint gives again."""
+    if buckets.in_bucket(folder):
+        if not (folder / CONFIG_FILE).exists():  # a kill during the upload left it
+            folder.rmtree(missing_ok=True)
+    elif folder.exists():
+        try:
+            model.read_model(folder)
+        except (UserError, FileNotFoundError) as error:
+            aside = folder.with_name(f"damaged_model_{uuid.uuid4().hex[:4]}")
+            log.warning("Moving the model to %s, and writing it again: %s", aside, error)
+            folder.rename(aside)
 
 
 def has_results(workdir: epath.Path) -> bool:
-    stored = read_versioned(workdir / CONFIG_FILE) if (workdir / CONFIG_FILE).exists() else None
+    stored = read_versioned(workdir / CONFIG_FILE) if is_ours(workdir / CONFIG_FILE) else None
+    if (
+        stored
+        and "config" in stored
+        and not all(isinstance(stored.get(x), dict) for x in ("config", "sha256"))
+    ):
+        raise UserError(f"{workdir / CONFIG_FILE} is damaged. Restore it, or choose another --workdir.")
     if stored and "config" not in stored:
         raise UserError(f"{workdir} holds a model and not a run. Choose another --workdir.")
     results = [*workdir.glob("checkpoints/*"), *workdir.glob(MODEL_FOLDER), *workdir.glob(METRICS_FILE)]
@@ -104,7 +156,7 @@ def _check_same(workdir: epath.Path, config: Config, hashes: dict, images: dict,
     changed = config.changes_from(dict(flatten(stored["config"])))
     idle = unused(keys) if (keys := [key for key in changed if key not in config.free()]) else ()
     changes = [f"{key} was {changed[key][0]} and is now {changed[key][1]}" for key in keys if key not in idle]
-    differing = [name for name, digest in stored["sha256"].items() if hashes[name] != digest]
+    differing = [name for name, digest in hashes.items() if stored["sha256"].get(name) != digest]
     changes += [f"its {name} differs" for name in differing]
     if "training set" in differing and (workdir / _IMAGES_FILE).exists():
         earlier = read_json(workdir / _IMAGES_FILE)

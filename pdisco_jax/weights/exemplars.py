@@ -1,4 +1,4 @@
-"""Thumbnails of the training images that prototypes stand for, as a model folder keeps them."""
+"""Thumbnails of the training images that prototypes stand for, which a run keeps outside its model."""
 
 import base64
 import dataclasses
@@ -12,7 +12,7 @@ from PIL import Image
 
 from pdisco_jax.data.images import ImageFile
 from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.runtime.files import read_json, write_json
+from pdisco_jax.runtime.files import json_bytes, read_json
 
 EXEMPLARS_FILE = "training_thumbnails.json"
 THUMBNAIL = 168  # pixels
@@ -41,12 +41,9 @@ class Exemplar:
 Exemplars = Mapping[tuple[int, int], Exemplar]  # by class and part, both from 0
 
 
-def write_exemplars(folder: epath.Path, exemplars: Exemplars) -> None:
+def encode_exemplars(exemplars: Exemplars) -> bytes:
     rows = [{"class": label, "part": part, **dataclasses.asdict(x)} for (label, part), x in exemplars.items()]
-    if rows:
-        write_json(folder / EXEMPLARS_FILE, {"note": _NOTE, "prototypes": rows})
-    else:
-        (folder / EXEMPLARS_FILE).unlink(missing_ok=True)
+    return json_bytes({"note": _NOTE, "prototypes": rows})
 
 
 def read_exemplars(folder: epath.Path) -> Exemplars:

@@ -17,10 +17,11 @@ from pdisco_jax.methods.network import Network, within
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import atomically, read_json, write_json
 from pdisco_jax.weights.backbone import Backbone, family_of
-from pdisco_jax.weights.exemplars import Exemplars, read_exemplars, write_exemplars
+from pdisco_jax.weights.exemplars import Exemplars, read_exemplars
 from pdisco_jax.weights.tensors import WEIGHTS_FILE, read_tensors, write_tensors
 
-FORMAT_VERSION = 2  # 1 had no second look
+FORMAT_VERSION = 3  # 1 had no second look, and 2 no perceptual hashes
+_JSON_TYPES: dict[Any, tuple[type, ...]] = {int: (int,), float: (int, float), bool: (bool,), str: (str,)}
 CONFIG_FILE = "config.json"
 MODEL_FOLDER, METRICS_FILE = "model", "metrics.json"  # inside a run
 
@@ -35,7 +36,7 @@ class Model:
     normalisation: Normalisation = dataclasses.field(default_factory=Normalisation)
     framing: str = "centre"
     exemplars: Exemplars = dataclasses.field(default_factory=dict, repr=False)
-    trained_on: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)  # images' short hashes
+    trained_on: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)  # see `scans.marks_of`
     second_look: bool = False
 
     def network(self, compute: Compute) -> Network:
@@ -80,7 +81,6 @@ def save_model(model: Model, folder: epath.Path) -> None:
     }
     with atomically(folder) as draft:
         write_tensors(draft / WEIGHTS_FILE, model.params)
-        write_exemplars(draft, model.exemplars)
         write_json(draft / CONFIG_FILE, description)
 
 
@@ -100,17 +100,42 @@ def read_model(folder: epath.Path, method: str | None = None, params: Params | N
             names and tuple(names),
             Normalisation(tuple(preprocessing["mean"]), tuple(preprocessing["std"])),
             preprocessing.get("framing", "centre"),
-            read_exemplars(folder),
+            # Before format 3 they lay in the model's folder.
+            read_exemplars(folder) or (read_exemplars(folder.parent) if folder.name == MODEL_FOLDER else {}),
             frozenset(description["trained_on"].split()),
             preprocessing.get("second_look", False),
         )
-    except (KeyError, TypeError) as error:
+        shapes = _checked_shapes(model)
+    except UserError:
+        raise
+    except Exception as error:  # A mistyped number fails wherever the network first uses it.
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:160]
         raise UserError(
-            f"{folder / CONFIG_FILE} describes no model that this release knows ({error})."
+            f"{folder / CONFIG_FILE} describes no model that this release knows ({reason})."
         ) from error
-    if {name: x.shape for name, x in model.params.items()} != model.network(Compute()).shapes():
+    if {name: x.shape for name, x in model.params.items()} != shapes:
         raise UserError(f"The weights in {folder} do not fit its {CONFIG_FILE}. Restore both from one model.")
     return model
+
+
+def _checked_shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    """The shapes of the parameters, once the values that tracing would let pass are checked."""
+    head, (mean, std) = model.head, np.array(dataclasses.astuple(model.normalisation), float).reshape(2, 3)
+    for owner in (head, model.backbone):
+        for field in dataclasses.fields(owner):  # type: ignore[arg-type]
+            kinds = _JSON_TYPES.get(field.type)
+            if kinds and field.name != "name" and type(value := getattr(owner, field.name)) not in kinds:
+                raise TypeError(f"{field.name} is {value!r}")
+    if not (
+        getattr(head, "temperature", 1) > 0
+        and head.enlargement > 0
+        and std.min() > 0
+        and np.isfinite(mean).all()
+    ):
+        raise ValueError("the temperature, the enlargement and std must be above 0")
+    if model.class_names and model.classifies and len(model.class_names) != head.num_classes:
+        raise ValueError(f"it names {len(model.class_names)} classes, and has {head.num_classes}")
+    return model.network(Compute()).shapes()
 
 
 def _hashable(fields: dict[str, Any]) -> dict[str, Any]:

@@ -19,15 +19,19 @@ from pdisco_jax.methods.pdiscoformer import losses
 from pdisco_jax.methods.pdiscoformer.warp import SHIFT, draw_warp, warp_back, warp_image
 from pdisco_jax.report import overlays
 from pdisco_jax.report.curves import read_history
-from pdisco_jax.report.pages import REPORT_FILE, write_page
+from pdisco_jax.report.pages import REPORT_FILE, render_page
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.runtime.files import as_path, write_json
+from pdisco_jax.runtime.files import as_path, json_bytes
+from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.runtime.rng import random_key
+from pdisco_jax.training.run_folder import earlier_split
+from pdisco_jax.weights.model import CONFIG_FILE, is_ours
 from pdisco_jax.workflows.train import train
 
 log = logging.getLogger(__name__)
 
+_TABLE_FILE = "comparison.json"
 _SCORED = 48
 
 
@@ -36,7 +40,13 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
     if hosts.are_several():
         raise UserError("Several K are compared on one host. Give one model.num_parts.")
     workdir, first = as_path(workdir), configs[0]
-    dataset = open_configured(first.data)
+    out, results = OutputFolder(workdir, "--workdir"), (_TABLE_FILE, REPORT_FILE)
+    if is_ours(workdir / CONFIG_FILE):
+        raise UserError(f"{workdir} holds one run or model, and not several. Choose another --workdir.")
+    if (workdir / _TABLE_FILE).exists() and any(workdir.glob(f"k*/{CONFIG_FILE}")):
+        out.adopt(results)
+    out.require_replaceable(results)
+    dataset = open_configured(first.data, trained_on=earlier_split(workdir / f"k{first.model.num_parts}"))
     split = "validation" if dataset.validation else "train"  # K is a setting, so test images stay out of it
     size = first.data.image_size
     examples = across_classes(dataset.split(split), _SCORED)
@@ -44,6 +54,8 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
     images = framed = np.stack(list(map(View(size, first.data.framing).plain, examples)))
     pictured = range(0, len(images), -(-len(images) // overlays.PICTURED))
 
+    if split == "train" and not first.model.thumbnails:
+        pictured = range(0)
     runs: list[dict[str, Any]] = []
     accuracy = f"{split}/top1"
     for config in configs:
@@ -63,10 +75,10 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
         runs.append({"scores": scores, "masks": masks, "report": f"{folder.name}/{REPORT_FILE}"})
 
     table = [run["scores"] for run in runs]
-    write_json(workdir / "comparison.json", table)
+    out.write(_TABLE_FILE, json_bytes(table))
     tiles = [overlays.as_tile(Image.fromarray(images[index])) for index in pictured]
     values = {"runs": runs, "tiles": tiles, "images": len(images), "split": split}
-    write_page(workdir / REPORT_FILE, "comparison.html", 0, title=f"{workdir.name}: choosing K", **values)
+    out.write(REPORT_FILE, render_page("comparison.html", 0, title=f"{workdir.name}: choosing K", **values))
     log.info("The comparison is in %s.", workdir / REPORT_FILE)
     return table
 

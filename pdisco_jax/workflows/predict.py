@@ -1,7 +1,7 @@
 """Predicts for files and folders, and writes a table, overlays and masks."""
 
-import codecs
 import csv
+import io
 import logging
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from PIL import Image
 from scipy.special import softmax
 from threadpoolctl import threadpool_limits
 
-from pdisco_jax.data.photos import files_under, photos_among
+from pdisco_jax.data.listing import files_under, photos_among
 from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
 from pdisco_jax.masks.pixels import FINEST, fitted
 from pdisco_jax.report import overlays
@@ -22,6 +22,7 @@ from pdisco_jax.report.explanations import Evidence
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.escaping import csv_text
 from pdisco_jax.runtime.files import as_path, is_output, mark_as_output, refuse_existing
+from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.runtime.progress import prefetch, progress_bar
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,10 @@ def predict_files(
     kinds = ["overlay", "mask", *["explanation"] * model.explainer.head.parts_per_class]
     folders = [out / f"{kind}s" for kind in kinds if pictures]
     refuse_existing(*(folder for folder in folders if not is_output(folder)))
-    out.mkdir(parents=True, exist_ok=True)
+    target = OutputFolder(out)
+    target.require_replaceable(
+        [TABLE_FILE, *(_file_of(x, y) for x in kinds * pictures for y in photos.values())]
+    )
     for folder in folders:
         mark_as_output(folder)
     unread = []
@@ -67,14 +71,13 @@ def predict_files(
         mask = photo.mask()
         files = _pictures(model, photo, mask, evidence, photos[path]) if pictures else {}
         for relative, content in files.items():
-            (out / relative).parent.mkdir(parents=True, exist_ok=True)
-            (out / relative).write_bytes(content)
+            target.write(relative, content)
         concepts = [csv_text("; ".join(evidence.concepts))] if evidence and model.concept_names else []
         described = _describe(model, photo, maps, mask)
-        return [csv_text(str(path)), *described, *concepts, *(files or [""] * len(kinds))]
+        return [csv_text(str(path)), *described, *concepts, *map(csv_text, files or [""] * len(kinds))]
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool, (out / TABLE_FILE).open("wb") as file:
-        table = csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        table = csv.writer(text := io.StringIO())
         parts = [f"part{n}_{column}" for n in range(1, model.num_parts + 1) for column in _PART_COLUMNS]
         concepts = ["concepts"] * bool(model.concept_names)
         table.writerow(["path", "label", "probability", *parts, *concepts, *kinds])
@@ -83,6 +86,7 @@ def predict_files(
         for future in progress_bar(rows, "Predicting", len(photos), "photo"):
             if cells := future.result():
                 table.writerow(cells)
+    target.write(TABLE_FILE, text.getvalue().encode())
     return unread
 
 
@@ -104,16 +108,20 @@ def _describe(model: Predictor, photo: PhotoOutputs, maps: np.ndarray, mask: Ima
     return [csv_text(label), *("" if np.isnan(x) else f"{x:.6g}" for x in (probability, *columns.ravel()))]
 
 
+def _file_of(kind: str, photo: str) -> str:
+    """The photo's own suffix stays in the name, so that a.jpg and a.png do not collide."""
+    return f"{kind}s/{photo}.{'png' if kind == 'mask' else 'jpg'}"
+
+
 def _pictures(
     model: Predictor, photo: PhotoOutputs, mask: Image.Image, evidence: Evidence | None, name: str
 ) -> dict[str, bytes]:
-    # The photo's own extension stays in the name, so that a.jpg and a.png do not collide.
     overlay = overlays.encoded(overlays.overlay(photo.windows.image, mask), "JPEG")
     whole = overlays.encoded(mask, "PNG")
-    files = {f"overlays/{name}.jpg": overlay, f"masks/{name}.png": whole}
+    files = {_file_of("overlay", name): overlay, _file_of("mask", name): whole}
     if evidence:
         picture = model.explainer.picture(Image.fromarray(photo.windows.squares[0]), evidence)
-        files[f"explanations/{name}.jpg"] = overlays.encoded(picture, "JPEG")
+        files[_file_of("explanation", name)] = overlays.encoded(picture, "JPEG")
     return files
 
 

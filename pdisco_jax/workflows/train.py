@@ -6,32 +6,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
-from PIL import Image
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.config import Config
 from pdisco_jax.config.files import as_config, get_config
 from pdisco_jax.config.registry import import_method
-from pdisco_jax.data.dataset import Dataset, Example, across_classes, with_small_classes_repeated
+from pdisco_jax.data.dataset import SPLITS, Dataset, Example, with_small_classes_repeated
 from pdisco_jax.data.in_memory import as_dataset
+from pdisco_jax.data.scans import require_readable
 from pdisco_jax.data.sources import open_configured
+from pdisco_jax.data.true_masks import require_fitting_masks
 from pdisco_jax.inference.evaluation import Evaluator
-from pdisco_jax.inference.exemplars import find_exemplars
 from pdisco_jax.inference.forward import Forward
 from pdisco_jax.inference.predictor import Predictor
 from pdisco_jax.methods.base import Method, Task
 from pdisco_jax.methods.network import within
-from pdisco_jax.report import overlays
-from pdisco_jax.report.findings import Findings
 from pdisco_jax.report.monitor import Monitor
-from pdisco_jax.report.pages import REPORT_FILE, write_report
 from pdisco_jax.runtime import devices, hosts
-from pdisco_jax.runtime.errors import UserError, some_of
-from pdisco_jax.runtime.files import absolute, as_path, atomically, write_json
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import absolute, as_path
 from pdisco_jax.runtime.progress import show_log_by_default
 from pdisco_jax.training import fine_tuning, run_folder
 from pdisco_jax.training.checkpoints import Checkpoints
@@ -40,9 +36,9 @@ from pdisco_jax.training.preparation import prepare
 from pdisco_jax.training.step import BatchPlan
 from pdisco_jax.training.unused import unused_settings
 from pdisco_jax.weights.backbone import Backbone
-from pdisco_jax.weights.exemplars import EXEMPLARS_FILE, write_exemplars
 from pdisco_jax.weights.loading import load_model, load_weights
-from pdisco_jax.weights.model import METRICS_FILE, MODEL_FOLDER, Model, save_model
+from pdisco_jax.weights.model import MODEL_FOLDER, Model, save_model
+from pdisco_jax.workflows.conclude import conclude, conclude_again, picture_of
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +68,7 @@ def train(
     if parent:
         fine_tuning.follow(config, parent)
     plan = BatchPlan.of(config.train)
-    dataset = open_configured(config.data, None if data is None else as_dataset(data))
-    if parent:  # What it was trained on stays out of validation.
-        dataset = dataset.as_split_for(parent.trained_on | dataset.training_hashes())
-
+    dataset = _open_data(config, data, workdir, parent)
     backbones = {
         scope: parent.without_head() if parent and scope == "backbone" else _backbone(scope, source, workdir)
         for scope, source in config.backbones().items()
@@ -92,13 +85,13 @@ def train(
 
     with run_folder.claimed(workdir, config, (parent or pretrained).params | extra, dataset, unused) as out:
         devices.keep_compiled_programs()
+        if (workdir / MODEL_FOLDER).exists():
+            return conclude_again(config, str(absolute(workdir)), dataset, out)
         compute = choose_compute(
             spec, config.model.precision, config.model.attention, config.train.remat, config.model.second_look
         )
         method.network = method.network.with_compute(compute)
-        names = dataset.class_names
-        classes = f"of {len(names)} classes ({some_of(map(repr, names), 3)})" if names else "with no labels"
-        log.info("Training on %d images %s.", len(dataset.train), classes)
+        dataset.log_summary()
         log.info("Devices: %s. Run folder: %s.", devices.describe(plan.mesh), workdir)
         with Checkpoints(workdir / "checkpoints") as checkpoints:
             resuming, network = checkpoints.exist(), method.network.with_enlargement(config.model.enlargement)
@@ -106,11 +99,31 @@ def train(
             forward, epoch = Forward(network, plan.mesh, recompute=recompute), _epoch(dataset, config)
             outputs_of = functools.partial(forward.of_own_classes, dataset.train)
             trainer = Trainer(method, params, epoch, plan, checkpoints, outputs_of, recompute)
-            _run_steps(trainer, evaluator := Evaluator(forward, dataset), config, out)
-            model = _save(config, evaluator, trainer, params, parent, out / MODEL_FOLDER)
-            predictor = Predictor(model, compute, config.train.num_devices, str(absolute(workdir)))
-            _conclude(evaluator, trainer.params, predictor, out)
+            _run_steps(trainer, evaluator := Evaluator(forward, dataset), config, out.path)
+        model = _trained_model(config, evaluator, params | jax.device_get(trainer.trained), parent)
+        if hosts.is_leader():
+            save_model(model, workdir / MODEL_FOLDER)
+        predictor = Predictor(model, compute, config.train.num_devices, str(absolute(workdir)))
+        conclude(config, evaluator, trainer.params, predictor, out)
     return predictor
+
+
+def _open_data(config: Config, data: Any, workdir: epath.Path, parent: Model | None) -> Dataset:
+    """The data, with nothing in a scored split that this run or its parent trains on."""
+    given = None if data is None else as_dataset(data)
+    dataset = open_configured(config.data, given, run_folder.earlier_split(workdir))
+    require_readable([example.image for split in SPLITS for example in getattr(dataset, split)])
+    if len(dataset.class_names) == 1:
+        log.info(
+            "All photos are of one class, %r, so the model finds parts and has no classifier.",
+            *dataset.class_names,
+        )
+        dataset = dataset.without_labels()
+    if parent:
+        dataset = dataset.as_split_for(parent.trained_on | dataset.training_marks())
+    return dataset.without_copies_of(
+        dataset.training_marks() | (parent.trained_on if parent else frozenset())
+    )
 
 
 def _backbone(scope: str, source: str, workdir: epath.Path) -> Backbone:
@@ -130,13 +143,9 @@ def _check_data(dataset: Dataset, method: Method) -> None:
     if not (dataset.validation or dataset.test):
         raise UserError(
             "No image is left to score. Use --config=folder or set data.validation_fraction, "
-            "and give some class two images."
+            "and give some class two images. If distinct photos were taken for copies, give --exact-copies."
         )
-    for example in dataset.split(
-        dataset.scored_split
-    ):  # A wrong mask should not wait until training has ended.
-        if example.mask and (size := example.mask().shape[::-1]) != example.image.size():
-            raise UserError(f"{example.name} is {example.image.size()} pixels, and its mask is {size}.")
+    require_fitting_masks(dataset.split(dataset.scored_split))
     images, batch = len(_epoch(dataset, method.config)), method.config.train.batch_size
     if images < batch and any(stage.epochs for stage in method.stages()):
         raise UserError(f"train.batch_size is {batch}, but there are only {images} training images.")
@@ -157,24 +166,16 @@ def _run_steps(trainer: Trainer, evaluator: Evaluator, config: ConfigDict, workd
     with Monitor(workdir, steps, trainer.steps_per_epoch, config.train.batch_size) as monitor:
         for step, logged, for_review in trainer.run():
             monitor.step_done(step, logged)
-            if for_review:
-                pictured = dataset.validation or dataset.train
-                monitor.picture(step, "parts", _picture(evaluator.forward, trainer.params, pictured))
+            if for_review and (dataset.validation or config.model.thumbnails):
+                picture = picture_of(evaluator.forward, trainer.params, dataset.validation or dataset.train)
+                monitor.picture(step, picture, of_training=not dataset.validation)
             if for_review and dataset.validation:
                 monitor.validated(step, evaluator.evaluate(trainer.params, "validation", brief=True))
 
 
-def _save(
-    config: Config,
-    evaluator: Evaluator,
-    trainer: Trainer,
-    initial: Params,
-    parent: Model | None,
-    to: epath.Path,
-) -> Model:
-    forward, dataset, params = evaluator.forward, evaluator.dataset, initial | jax.device_get(trainer.trained)
-    network, has_exemplars = forward.network, config.model.get("thumbnails")
-    model = Model(
+def _trained_model(config: Config, evaluator: Evaluator, params: Params, parent: Model | None) -> Model:
+    network, dataset = evaluator.forward.network, evaluator.dataset
+    return Model(
         config.method,
         network.backbone.spec,
         network.head,
@@ -182,37 +183,6 @@ def _save(
         dataset.class_names or None,
         network.normalisation,
         network.framing,
-        find_exemplars(forward, trainer.params, dataset.train) if has_exemplars else {},
-        trained_on=dataset.training_hashes() | (parent.trained_on if parent else frozenset()),
+        trained_on=dataset.training_marks() | (parent.trained_on if parent else frozenset()),
         second_look=network.second_look,
     )
-    if to.exists():
-        write_exemplars(to, model.exemplars)  # model.thumbnails may have changed
-    elif hosts.is_leader():
-        save_model(model, to)
-    if model.exemplars:
-        cure = "To remove them, run again with model.thumbnails=false."
-        log.info("%s holds thumbnails of training photos. %s", to / EXEMPLARS_FILE, cure)
-    return model
-
-
-def _conclude(evaluator: Evaluator, params: Params, model: Predictor, workdir: epath.Path) -> None:
-    dataset, forward = evaluator.dataset, evaluator.forward
-    examples = dataset.split(dataset.scored_split)
-    findings = Findings(examples, model.explainer, forward.network.framing)
-    scores = evaluator.whole_photos(params, model, dataset.scored_split)
-    scores |= evaluator.evaluate(params, dataset.scored_split, findings)
-    write_json(workdir / METRICS_FILE, scores)
-    with atomically(workdir / "parts.png") as draft:
-        draft.write_bytes(overlays.encoded(_picture(forward, params, examples), "PNG"))
-    write_report(workdir / REPORT_FILE, workdir, scores, findings, dataset.class_names)
-    for warning in findings.warnings():
-        log.warning("%s", warning)
-    log.info("The model is in %s. Open %s to see its parts.", workdir / MODEL_FOLDER, workdir / REPORT_FILE)
-
-
-def _picture(forward: Forward, params: Params, examples: Sequence[Example]) -> Image.Image:
-    """The parts of a few examples from across the classes."""
-    chosen = across_classes(examples, overlays.PICTURED)
-    maps = np.stack([outputs.predicted.maps for outputs in forward.each(params, chosen)])
-    return overlays.contact_sheet([overlays.tile_of(x, forward.network.framing) for x in chosen], maps)

@@ -1,6 +1,7 @@
 """The fast recipe and its feature cache, through `pdisco train`."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -61,11 +62,20 @@ def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, m
         np.testing.assert_equal(anew(name, memory, free), (expected, files))
 
 
-def test_a_truncated_cache_file_is_computed_again(train, tmp_path):
+def test_damaged_cache_files_are_computed_again_and_the_users_own_stay(train, tmp_path):
     expected, _ = train("first")
-    for file in (tmp_path / "cache/features").iterdir():
-        file.write_bytes(file.read_bytes()[:-10])
+    for n, file in enumerate(sorted((tmp_path / "cache/features").iterdir())):
+        content = file.read_bytes()
+        file.write_bytes(content[:-10] if n % 2 else bytes(500) + content[500:])
+    (own := tmp_path / "cache/features/mine.npy").touch()
+    os.utime(own, (0, 0))
     np.testing.assert_equal(train("second"), (expected, 120))
+    assert own.exists()
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(train, tmp_path):
+    (tmp_path / "cache").touch()
+    assert train("run")
 
 
 def test_it_resumes_to_the_same_bits(train, monkeypatch):
@@ -107,7 +117,7 @@ def test_real_flowers_train_and_score(real_data, tmp_path, pdisco):
     flags = as_flags({"model.backbone": VIT_SMALL, "data.image_size": 112, "train.num_devices": 1})
     pdisco("train", "--config=flowers:fast", *flags, "--data", real_data / "flowers10", "--workdir", tmp_path)
     scores = json.loads((tmp_path / "metrics.json").read_text())
-    assert scores["images"] == 322
+    assert scores["images"] == 321  # one test photo is a training photo, darkened
     assert scores["top1"] > 90
 
 

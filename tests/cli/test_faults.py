@@ -1,5 +1,6 @@
 """A run meets signals, kills, a second run, a full disk, divergence and a damaged image."""
 
+import io
 import resource
 import signal
 import subprocess
@@ -95,17 +96,52 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(command, expected, tmp_pat
     with pytest.MonkeyPatch.context() as patch:
         for name in ("picture", "step_done"):
             patch.setattr(
-                Monitor, name, lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, usual[1]))
+                Monitor, name, lambda *_, **__: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, usual[1]))
             )
         try:
             status = status_of([*command, "--workdir", tmp_path])
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert (status, saved_steps(tmp_path)) == (1, [5])
-    assert "is the disk full?" in capsys.readouterr().err
+    assert "File too large. Make room" in capsys.readouterr().err
     at_step(1, lambda: pytest.fail("it started again"))
     pdisco(*command, "--workdir", tmp_path)
     assert_trees_close(weights_of(tmp_path), expected, 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("limit", [100, 4000, 200_000], ids=["config", "events", "model"])
+def test_a_disk_that_fills_ends_the_run_and_the_same_command_finishes(
+    command, expected, tmp_path, pdisco, capsys, limit
+):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
+    try:
+        status = status_of([*command, "--workdir", tmp_path])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert (status, "File too large" in capsys.readouterr().err.splitlines()[-1]) == (1, True)
+    with (tmp_path / "history.jsonl").open("ab") if limit > 100 else io.BytesIO() as history:
+        history.write(bytes(50) + b"\n")  # as after a power cut
+    pdisco(*command, "--workdir", tmp_path)
+    assert_trees_close(weights_of(tmp_path), expected, 0)
+
+
+def test_ctrl_c_stops_a_command_that_swallows_it():
+    code = """
+import signal, time
+from pdisco_jax import cli
+from pdisco_jax.runtime import interruptions
+def run(_):
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except BaseException:
+        time.sleep(200)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cli.COMMANDS["download"].run, interruptions._SECONDS_TO_UNWIND = run, 0.1
+cli.main(["download", "cub"])
+"""
+    assert subprocess.run([sys.executable, "-c", code], timeout=100).returncode == 130
 
 
 def test_a_loss_that_is_not_finite_is_named_and_never_saved(command, tmp_path, capsys):

@@ -82,8 +82,20 @@ def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, tmp_path, p
 
 def test_an_error_on_one_host_stops_the_other(start, tmp_path, capfd):
     cub = write_cub(tmp_path / "cub")
-    write(cub / "images/002.Bird_2/22.jpg", jpeg()[:700])  # in process 1's share of the first batch
+    for image in cub.glob("images/*/*"):
+        write(cub / "segmentations" / image.relative_to(cub / "images").with_suffix(".png"), jpeg())
+    write(cub / "segmentations/002.Bird_2/22.png", b"")  # in process 1's share of the first batch
     impatient = "import pdisco_jax.runtime.hosts as x; x._SECONDS_TO_LEAVE = 1; import pdisco_jax.__main__"
     hosts = start("evaluate", TINY, "--data", cub, "--batch-size=4", program=("-c", impatient))
     assert all(process.wait(timeout=60) for process in hosts)
     assert capfd.readouterr().err.count("error: Cannot read") == 1
+
+
+def test_a_host_hears_sigterm_before_the_loop_starts():
+    code = """
+import portpicker, signal
+from pdisco_jax.runtime import hosts
+hosts.join(f"127.0.0.1:{portpicker.pick_unused_port()}", 1, 0)
+signal.raise_signal(signal.SIGTERM)
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGTERM

@@ -4,6 +4,8 @@ import json
 import shutil
 
 import pytest
+from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 from pdisco_jax import cli
 from pdisco_jax.data.sources import open_dataset
@@ -62,6 +64,51 @@ def test_photos_that_were_trained_on_are_never_scored(compared, photos, tmp_path
     assert (scores["split"], scores["images"]) == ("validation", 4)
 
 
+def test_training_photos_that_were_sorted_into_test_are_not_scored(compared, photos, tmp_path, pdisco):
+    for n, path in enumerate(sorted(photos.glob("m*/*"))):
+        write(resaved := tmp_path / f"{'train' if n < 2 else 'test'}/m\u00e9sange/{n}.png", b"")
+        Image.open(path).save(resaved)
+    held = {path.name for path in photos.glob("m*/*")} - {
+        name.partition("/")[2]
+        for name in json.loads((compared / "k3/training_images.json").read_text())
+        if name[0] == "m"
+    }
+    expected = len(held - {path.name for path in sorted(photos.glob("m*/*"))[:2]})
+    assert json.loads(pdisco("evaluate", compared / "k3", "--data", tmp_path, "--json"))["images"] == expected
+
+
+def test_models_side_by_side_meet_the_same_photos(compared, photos, tmp_path, pdisco):
+    other = shutil.copytree(compared / "k3/model", tmp_path / "other")
+    description = json.loads((other / "config.json").read_text())
+    write(
+        other / "config.json", json.dumps(description | {"trained_on": description["trained_on"].split()[0]})
+    )
+    pdisco("report", other, compared / "k3", "--data", photos, "--out", tmp_path / "both.html")
+    assert (tmp_path / "both.html").read_text().count("<td>3</td><td>3</td>") == 2
+
+
+def test_a_run_is_scored_by_the_model_on_disk(compared, command, photos, tmp_path, pdisco):
+    run = shutil.copytree(compared / "k3", tmp_path / "run")
+    words, weights = [*command, "--data", photos, "--workdir", run], run / "model/model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:999])
+    pdisco(*words)
+    assert weights.read_bytes() == whole
+    shutil.rmtree(run / "checkpoints")
+    save_file(load_file(weights) | {"head/prototypes": 0 * load_file(weights)["head/prototypes"]}, weights)
+    pdisco(*words)
+    scores = json.loads((run / "metrics.json").read_text())
+    assert scores == pytest.approx(json.loads(pdisco("evaluate", run, "--data", photos, "--json")))
+    assert scores != pytest.approx(json.loads((compared / "k3/metrics.json").read_text()), abs=0.01)
+
+
+def test_no_file_of_the_users_is_replaced(compared, command, photos, tmp_path, refusal):
+    write(mine := tmp_path / "report.html", "mine")
+    assert "is no run, and holds report.html" in refusal(*command, "--data", photos, "--workdir", tmp_path)
+    assert "Not replacing report.html" in refusal("report", compared / "k3", "--data", photos, "--out", mine)
+    assert (list(tmp_path.iterdir()), mine.read_text()) == ([mine], "mine")
+
+
 def test_a_run_inside_the_photos_is_no_class_and_a_failed_start_blocks_nothing(
     command, photos, tmp_path, pdisco
 ):
@@ -82,9 +129,8 @@ def test_several_k_are_compared_without_annotations(compared):
     assert all(0 < row["equivariance"] < 100 and row["least_usage"] <= row["mean_usage"] for row in table)
 
 
-def test_one_class_or_nothing_to_score_is_one_line(command, tmp_path, refusal):
+def test_nothing_to_score_is_one_line(command, tmp_path, refusal):
     flags = [*command, "--workdir", tmp_path / "run", "--data"]
-    assert "of one class" in refusal(*flags, write_photos(tmp_path / "one", ["owl/1.jpg", "owl/2.jpg"]))
     assert "No image is left" in refusal(*flags, write_photos(tmp_path / "two", ["owl/1.jpg", "jay/1.jpg"]))
 
 

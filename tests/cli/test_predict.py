@@ -1,5 +1,7 @@
 import csv
+import io
 import json
+import shutil
 import subprocess
 import sys
 
@@ -14,7 +16,7 @@ from tests.layouts import jpeg, write, write_photos
 
 
 def rows_of(out):
-    with (out / "predictions.csv").open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+    with (out / "predictions.csv").open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
@@ -71,9 +73,9 @@ def test_names_stay_text(tmp_path, pdisco, monkeypatch):
     names = ["=SUM(1).jpg", 'm\u00e9sange, "bleue"\n<script>.jpg', "latin\udce9.jpg"]
     write_photos(tmp_path, names)
     pdisco("predict", "model", *names, "--out=out", "--table-only")
-    assert [row["path"] for row in rows_of(tmp_path / "out")] == ["'=SUM(1).jpg", *names[1:]]
+    assert [row["path"] for row in rows_of(tmp_path / "out")] == ["'=SUM(1).jpg", names[1], "latin\\xe9.jpg"]
     assert all(row["label"].startswith("'=") for row in rows_of(tmp_path / "out"))
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["predictions.csv"]
+    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == ["predictions.csv"]
 
 
 def test_every_real_format_is_predicted(real_data, tmp_path, pdisco):
@@ -85,6 +87,39 @@ def test_the_users_own_masks_folder_is_left_alone(tmp_path, capsys):
     write_photos(tmp_path, ["masks/1.jpg", "pots/1.jpg"])
     assert cli.main(["predict", str(TINY), str(tmp_path), "--out", str(tmp_path)]) == 1
     assert "masks exists already" in capsys.readouterr().err
+
+
+def test_only_our_own_unchanged_outputs_are_replaced_and_never_by_half(tmp_path, pdisco, capsys, monkeypatch):
+    Image.open(io.BytesIO(jpeg())).save(photo := tmp_path / "a.jpg", comment="a secret place")
+    pdisco(*(words := ["predict", str(TINY), str(photo), "--out", str(out := tmp_path / "out")]))
+    written = {path: path.read_bytes() for path in out.rglob("[!.]*.*")}
+    assert not any(b"secret" in content for content in written.values())
+    for path, content in written.items():
+        path.write_bytes(b"edited")
+        assert (cli.main(words), path.read_bytes()) == (1, b"edited")
+        assert f"Not replacing {path.relative_to(out)}" in capsys.readouterr().err
+        path.write_bytes(content)
+    monkeypatch.setattr("pdisco_jax.workflows.predict._pictures", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        cli.main(words)
+    assert {path: path.read_bytes() for path in out.rglob("[!.]*.*")} == written
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value"),
+    [
+        ("head", "num_parts", 3.0),
+        ("head", "temperature", "1"),
+        ("backbone", "patch_size", 0),
+        ("preprocessing", "std", [1, 0, 1]),
+    ],
+)
+def test_a_mistyped_number_in_a_model_is_one_line(tmp_path, refusal, section, key, value):
+    model = shutil.copytree(DATA / "format_1/model", tmp_path / "m")
+    description = json.loads((model / "config.json").read_text())
+    description[section][key] = value
+    write(model / "config.json", json.dumps(description))
+    assert "describes no model" in refusal("export", model, tmp_path / "x")
 
 
 def test_a_missing_path_or_an_empty_folder_is_one_line(tmp_path, refusal):

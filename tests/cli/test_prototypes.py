@@ -142,7 +142,7 @@ def test_each_thumbnail_is_its_prototypes_best_match_in_its_own_class(run, cub):
             np.abs(np.subtract(exemplar.image(), View(168, "box").plain(examples[image]), dtype=float)).mean()
             < 3
         )
-    assert "training photos" in json.loads((run / "model/training_thumbnails.json").read_text())["note"]
+    assert "training photos" in json.loads((run / "training_thumbnails.json").read_text())["note"]
     assert 'id="explanations"' in (run / "report.html").read_text()
 
 
@@ -182,10 +182,19 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+def test_a_shared_model_holds_no_photo_and_no_file_name(run, tmp_path):
+    shared = shutil.copytree(run / "model", tmp_path / "model")
+    assert sorted(file.name for file in shared.iterdir()) == ["config.json", "model.safetensors"]
+    assert ".jpg" not in (shared / "config.json").read_text()
+    assert [bool(load_model(str(x)).exemplars) for x in (run, run / "model", shared)] == [True, True, False]
+
+
 def test_thumbnails_can_be_taken_out_of_a_finished_run(run, command, tmp_path):
     shutil.copytree(run, tmp_path, dirs_exist_ok=True)
     assert cli.main(command("prototypes_cub:concepts", tmp_path, {"model.thumbnails": False})) == 0
     assert not load_model(str(tmp_path)).exemplars
+    assert any(run.glob("events*.training_photos"))
+    assert not any(b"PNG" in file.read_bytes() for file in tmp_path.glob("events*"))
     assert "training photos" not in (tmp_path / "report.html").read_text()
 
 

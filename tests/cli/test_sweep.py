@@ -82,6 +82,11 @@ def test_a_sweep_survives_a_kill_and_a_failing_run(tmp_path, pdisco, capsys):
     assert "| sound | 3 | - | - | 0 of 1 | - |" in squeezed(printed.out)
     assert pdisco(*words, "--tables") == result.stdout
 
+    write(out / "grid.md", "my notes")
+    assert (cli.main([*words, "--tables"]), (out / "grid.md").read_text()) == (1, "my notes")
+    write(data / "images/001.Bird_1/11.jpg", b"another photo")
+    assert "the files of data.dir" in pdisco(*words, "--list", "--rows=sound")
+
 
 @pytest.mark.parametrize(
     ("number", "last_words"),

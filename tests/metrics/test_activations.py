@@ -6,6 +6,7 @@ import pytest
 
 from pdisco_jax.data.transforms import IMAGENET_STD, UNNORMALISED, Normalisation
 from pdisco_jax.metrics import activations as scores
+from pdisco_jax.metrics.activations import Distinctiveness
 
 ALL = np.ones(1, bool)
 
@@ -64,3 +65,11 @@ def test_stabilitys_noise_is_clipped_and_only_added_when_wanted():
     )
     assert (np.abs(noise).max(), np.mean(np.abs(noise) > 0.2499)) == pytest.approx((0.25, 0.211), abs=0.01)
     np.testing.assert_array_equal(scores.perturbed(images, Normalisation(), keys, False), images)
+
+
+def test_the_peaks_of_many_parts_need_the_memory_of_few():
+    def bytes_for(parts):
+        maps, valid = jax.ShapeDtypeStruct((64, 4, 4, parts), np.float32), np.ones(64, bool)
+        return jax.jit(Distinctiveness.of).lower(maps, valid).compile().memory_analysis().temp_size_in_bytes
+
+    assert bytes_for(100) < 1.5 * bytes_for(8)

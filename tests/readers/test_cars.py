@@ -42,7 +42,7 @@ def test_the_test_labels_may_be_in_the_devkit(cars):
 @pytest.mark.parametrize("name", [TEST_LABELS, "devkit/cars_meta.mat", "cars_test/00003.jpg"])
 def test_a_missing_file_is_named(cars, name):
     (cars / name).unlink()
-    with pytest.raises(UserError, match=f"{name}.* is missing"):
+    with pytest.raises(UserError, match=f"{name.removeprefix('devkit/')}.* is missing"):
         open_dataset(str(cars))
 
 

@@ -13,7 +13,7 @@ from tests.layouts import jpeg
 def dataset_of(sizes, content=b""):
     labels = [label for label, size in enumerate(sizes) for _ in range(size)]
     train = [
-        Example(str(n), label, ImageFile("", (content or str(n).encode()).strip))
+        Example(str(n), label, ImageFile("", (content or jpeg(n)).__bytes__))
         for n, label in enumerate(labels)
     ]
     return Dataset("drawn", tuple("abcdef"[: len(sizes)]), train)
@@ -32,7 +32,7 @@ def test_a_held_out_split_is_stratified_and_leaves_every_class_in_training(sizes
 
 
 def test_a_copy_of_a_training_image_is_not_held_out():
-    assert dataset_of([4, 4], content=b"all alike").with_held_out(0.5).validation == []
+    assert dataset_of([4, 4], content=jpeg()).with_held_out(0.5).validation == []
 
 
 def test_classes_are_matched_by_name():
@@ -43,7 +43,7 @@ def test_classes_are_matched_by_name():
 
 
 def test_the_fingerprint_follows_labels_and_pixels():
-    variants = dataset_of([1, 2]), dataset_of([1, 2]), dataset_of([2, 1]), dataset_of([1, 2], b"other")
+    variants = dataset_of([1, 2]), dataset_of([1, 2]), dataset_of([2, 1]), dataset_of([1, 2], jpeg(9))
     assert len({dataset.fingerprint() for dataset in variants}) == 3
 
 

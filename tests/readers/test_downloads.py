@@ -8,6 +8,7 @@ import io
 import tarfile
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -83,7 +84,7 @@ def test_a_wrong_checksum_or_a_missing_file_leaves_nothing(served, tmp_path, mon
     for name, reason in (("cub", "MD5 hash"), ("flowers", "404")):
         with pytest.raises(UserError, match=f"Cannot download .*{reason}"):
             downloads.fetch(name)
-    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and path.name != ".lock"]
 
 
 def test_a_failed_download_is_tried_again(served, monkeypatch):
@@ -101,3 +102,11 @@ def test_an_archive_cannot_unpack_outside_its_folder(served, tmp_path):
     with pytest.raises(UserError, match="Cannot unpack"):
         downloads.fetch("cub")
     assert not list(tmp_path.rglob("escaped"))
+
+
+def test_processes_that_start_together_download_once(served, tmp_path):
+    (masks := tmp_path / "source/segmentations").mkdir(parents=True)
+    served({"CUB_200_2011.tgz": write_cub(tmp_path / "source/CUB_200_2011"), "segmentations.tgz": masks})
+    with ThreadPoolExecutor(4) as pool:
+        (folder,) = set(pool.map(downloads.fetch, ["cub"] * 4))
+    assert sorted(path.name for path in folder.glob("[!.]*")) == ["CUB_200_2011", "segmentations"]

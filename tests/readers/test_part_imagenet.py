@@ -16,7 +16,9 @@ def seg_of(root, annotations, names=("n01440764_0.JPEG",)):
     """Every image is stored at 80 x 60, and listed as 12 x 10."""
     defaults = {"image_id": 0, "area": 1, "iscrowd": 0, "bbox": [0, 0, 4, 3], "segmentation": [SQUARE]}
     coco = {
-        "images": [{"id": n, "file_name": name, "width": 12, "height": 10} for n, name in enumerate(names)],
+        "images": [
+            {"id": n, "file_name": name, "width": 12.0, "height": 10.0} for n, name in enumerate(names)
+        ],
         "annotations": [defaults | annotation for annotation in annotations],
         "categories": [{"id": category} for category in range(40)],
     }

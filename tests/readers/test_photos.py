@@ -3,14 +3,17 @@
 import io
 import struct
 
+import imagecodecs
 import numpy as np
 import pillow_heif
 import pytest
+import tifffile
 from PIL import Image, ImageCms
 
 from pdisco_jax.data.photos import Photo
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
+from tests.layouts import jpeg
 
 UPRIGHT = Image.fromarray(
     np.kron(np.array([[20, 80, 130], [170, 210, 250]], np.uint8), np.ones((32, 32), "u1"))
@@ -107,3 +110,66 @@ def test_a_sliver_is_refused():
 def test_real_files_look_like_their_plain_twins(real_data, name, twin, tolerance):
     folder = as_path(real_data / "image_formats")
     assert difference(Photo.at(folder / name).decode(), Image.open(folder / twin)) < tolerance
+
+
+COLOUR = np.asarray(Image.open(io.BytesIO(jpeg())))
+GREY = np.asarray(UPRIGHT, np.uint16)
+
+
+def tiff(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, **options)
+    return Photo("photo", file.getvalue)
+
+
+@pytest.mark.parametrize(
+    "photo",
+    [
+        tiff(np.moveaxis(COLOUR * np.uint16(257), -1, 0), photometric="rgb", planarconfig="separate"),
+        tiff(np.moveaxis(COLOUR, -1, 0), imagej=True, metadata={"axes": "CYX"}),
+        tiff(np.moveaxis(COLOUR, -1, 0), ome=True, photometric="minisblack", metadata={"axes": "CYX"}),
+        tiff((COLOUR / 255).astype(np.float32), photometric="rgb"),
+        tiff(COLOUR.astype(np.float64), photometric="rgb", compression="zlib"),
+        tiff(COLOUR * np.uint16(16), photometric="rgb", compression="lzw", bigtiff=True, tile=(16, 16)),
+        Photo("photo", lambda: imagecodecs.png_encode(COLOUR * np.uint16(16))),
+    ],
+)
+def test_scientific_colour(photo):
+    np.testing.assert_array_equal(photo.decode(), COLOUR)
+    assert photo.size() == (80, 60)
+
+
+@pytest.mark.parametrize(("factor", "dtype"), [(1, "u2"), (4, "u2"), (16, "u2"), (64, "i2"), (16, "i4")])
+def test_a_sensors_depth_is_found_beside_a_hot_pixel(factor, dtype):
+    values = (GREY * factor).astype(dtype)
+    values[5, 5] = np.iinfo(dtype).max
+    assert difference(tiff(values).decode(), UPRIGHT) < 0.05
+    assert difference(saved(Image.fromarray(GREY * factor), "PNG").decode(), UPRIGHT) == 0
+
+
+@pytest.mark.parametrize(("axes", "count"), [("ZYX", 3), ("CYX", 4)])
+def test_a_stack_is_refused(axes, count):
+    with pytest.raises(UserError, match=f"a stack of {count} {axes[0]}"):
+        tiff(np.stack([GREY] * count), imagej=True, metadata={"axes": axes}).decode()
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize(
+    "trailer", [b"", bytes(9000), b"\0\0\0\x18ftypmp42" + np.random.default_rng(0).bytes(9000)], ids=len
+)
+def test_a_jpeg_may_lack_its_end_marker_and_nothing_more(progressive, trailer):
+    whole = saved(Image.fromarray(COLOUR), "JPEG", progressive=progressive)
+    assert Photo("photo", lambda: whole.read()[:-2] + trailer).decode() == whole.decode()
+    with pytest.raises(UserError, match="Cannot read photo"):
+        Photo("photo", lambda: whole.read()[:-150] + bytes(len(trailer))).decode()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_phones_200_megapixels_are_read_and_far_more_are_refused():
+    def claiming(width, height):
+        return Photo(
+            "photo", lambda: jpeg().replace(struct.pack(">HH", 60, 80), struct.pack(">HH", height, width), 1)
+        )
+
+    assert claiming(16320, 12240).decode(at_least=224).size == (2040, 1530)
+    with pytest.raises(UserError, match="over 500 megapixels"):
+        claiming(60000, 60000).decode()

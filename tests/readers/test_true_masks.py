@@ -80,6 +80,18 @@ def test_every_format_gives_the_same_masks(writer, tmp_path, pdisco):
     assert (scores["photo_iou"], scores["photos_lost"]) == pytest.approx((200 / 3, 100 / 3), abs=0.01)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("writer", [write_coco, lambda x: write_coco(x, True), write_labelme])
+def test_files_as_windows_saves_them_give_the_same_masks(writer, encoding, tmp_path):
+    truth = writer(tmp_path)
+    for path in tmp_path.rglob("*.json"):
+        text = json.dumps(json.loads(path.read_bytes(), parse_int=float), ensure_ascii=False, indent=1)
+        text = text.replace("jay/", "jay\\\\").replace("body", "K\u00f6rper").replace("\n", "\r\n")
+        path.write_bytes(text.encode(encoding))
+    masks = MaskSet([truth]).matched([f"{name}.jpg" for name in NAMES])
+    np.testing.assert_array_equal([read() for read in masks], [drawn(n) for n in range(3)])
+
+
 def test_a_photo_without_a_mask_has_none_and_one_mask_never_serves_two(tmp_path):
     Image.fromarray(drawn(0)).save(tmp_path / "1.png")
     assert [bool(x) for x in MaskSet([tmp_path]).matched(["owl/1.jpg", "owl/2.jpg"])] == [True, False]

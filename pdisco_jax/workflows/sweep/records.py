@@ -1,9 +1,13 @@
 """What a sweep keeps beside each run's folder: its wall time and, once it has finished, its result."""
 
 import dataclasses
+import functools
+import hashlib
+import os
 from pathlib import Path
 from typing import Any, Self
 
+from pdisco_jax.data.listing import files_under
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import as_path, read_json, write_json
 from pdisco_jax.weights.model import METRICS_FILE
@@ -15,6 +19,7 @@ class Record:
     seconds: float = 0.0
     settings: dict[str, Any] | None = None  # those that gave the scores
     scores: dict[str, Any] | None = None
+    stamps: dict[str, str] = dataclasses.field(default_factory=dict)  # of the files that settings name
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -37,7 +42,8 @@ class Record:
         # Free text may name other data or weights. Only `pdisco train` can tell, from their content.
         free = {key for key in run.config.free() if not isinstance(run.settings[key], str)}
         ignored = free | run.config.unused().keys() | ({"data.name"} if run.config.data.dir else set())
-        return [key for key in run.config.changes_from(self.settings) if key not in ignored]
+        edited = [f"the files of {key}" for key, x in stamps_of(run).items() if self.stamps.get(key, x) != x]
+        return [key for key in run.config.changes_from(self.settings) if key not in ignored] + edited
 
     def finishes(self, run: Run) -> bool:
         return self.scores is not None and not self.changes(run)
@@ -46,6 +52,25 @@ class Record:
         if changes := self.changes(run):
             return f"has other settings ({some_of(changes, 3)})"
         return "finished" if self.finishes(run) else "started" if self.seconds else "to run"
+
+
+def stamps_of(run: Run) -> dict[str, str]:
+    """A stamp for each setting that names data which is at hand."""
+    named = {key: run.settings[key].splitlines() for key in ("data.dir", "data.labels", "data.masks")}
+    stamps = {key: [data_stamp(path, os.path.abspath(run.out)) for path in named[key]] for key in named}
+    return {key: " ".join(each) for key, each in stamps.items() if each and all(each)}
+
+
+@functools.cache
+def data_stamp(source: str, out: str) -> str:
+    """A hash of the files' names, sizes and times. If it differs, `pdisco train` compares the content."""
+    if not (root := as_path(source)).exists():
+        return ""
+    files = [x for x in files_under(root) if not str(x).startswith(out + os.sep)] if root.is_dir() else [root]
+    listing = [
+        (str(file), stat.length, stat.mtime) for file in files if file.exists() for stat in [file.stat()]
+    ]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
 def _path(run: Run) -> Path:

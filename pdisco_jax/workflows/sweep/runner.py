@@ -12,7 +12,7 @@ from pdisco_jax.training.run_folder import CHANGED_RECIPES
 from pdisco_jax.weights.model import CONFIG_FILE, METRICS_FILE
 from pdisco_jax.workflows.sweep.child import run_child
 from pdisco_jax.workflows.sweep.plan import Run
-from pdisco_jax.workflows.sweep.records import Record
+from pdisco_jax.workflows.sweep.records import Record, stamps_of
 
 # `pdisco`, with this process's import path, so that it finds a user's method where the sweep did.
 _COMMAND = "import os, sys; sys.path[:] = sys.argv.pop(1).split(os.pathsep); import pdisco_jax.__main__"
@@ -24,7 +24,7 @@ def log_file(run: Run) -> Path:
 
 def train(run: Run) -> str | None:
     """Returns why the run failed, if it did. `pdisco train` resumes it, or refuses another run's folder."""
-    record = Record.of(run)
+    record, stamps = Record.of(run), stamps_of(run)
     start = time.monotonic() - record.seconds
 
     def keep_time() -> None:
@@ -47,5 +47,5 @@ def train(run: Run) -> str | None:
     stored = dict(flatten(read_json(as_path(run.folder / CONFIG_FILE))["config"]))
     changes = run.config.changes_from(stored).items()
     used = run.settings | {key: old for key, (old, _) in changes if key in CHANGED_RECIPES}
-    Record(record.seconds, used, read_json(as_path(run.folder / METRICS_FILE))).save(run)
+    Record(record.seconds, used, read_json(as_path(run.folder / METRICS_FILE)), stamps).save(run)
     return None

@@ -9,10 +9,11 @@ from tabulate import tabulate
 
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import as_path, read_json, write_json
+from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.workflows.sweep import runner, tables
 from pdisco_jax.workflows.sweep.grid import Grid
 from pdisco_jax.workflows.sweep.plan import Run, parse_folders, plan_runs, require_data
-from pdisco_jax.workflows.sweep.records import Record
+from pdisco_jax.workflows.sweep.records import Record, data_stamp
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Sweep:
         self._folders_file = as_path(self.out / "data_folders.json")
         remembered = read_json(self._folders_file) if self._folders_file.exists() else {}
         self._folders = remembered | parse_folders(grid, data)
+        data_stamp.cache_clear()
         self.runs = plan_runs(grid, self.out, self._folders, overrides)
 
     def train(self, chosen: Sequence[Run]) -> list[Run]:
@@ -34,6 +36,7 @@ class Sweep:
         for run in _unfinished(chosen):
             require_data(run)
         failed = []
+        self._tables_folder()
         with self._lock():
             write_json(self._folders_file, self._folders)
             waiting = _unfinished(chosen)
@@ -43,20 +46,28 @@ class Sweep:
                 if (cause := runner.train(run)) is not None:
                     log.error("%s failed. %s", run.name, cause)
                     failed.append(run)
-                tables.write_tables(self.grid, self.runs, self.overrides, self.out)
+                tables.write_tables(self.grid, self.runs, self.overrides, self._tables_folder())
         return failed
 
     def tabulate(self) -> str:
         """Writes the whole grid's tables from what is finished, and returns the Markdown."""
         if others := [run.name for run in self.runs if Record.of(run).changes(run)]:
             log.warning(
-                "Left out, because they finished with other settings: %s. Repeat their options, delete their "
-                "folders or choose another --out. --list names the settings.",
+                "Left out, because they finished with other settings or data: %s. Repeat their options, "
+                "delete their folders or choose another --out. --list names the settings.",
                 some_of(others, 3),
             )
-        markdown = tables.write_tables(self.grid, self.runs, self.overrides, self.out)
+        markdown = tables.write_tables(self.grid, self.runs, self.overrides, self._tables_folder())
         log.info("The tables are in %s.md, .csv and .tex.", self.out / self.grid.path.stem)
         return markdown
+
+    def _tables_folder(self) -> OutputFolder:
+        """Refuses tables that someone has edited."""
+        folder, names = OutputFolder(as_path(self.out)), [self.grid.path.stem + x for x in tables.ENDINGS]
+        if self._folders_file.exists():
+            folder.adopt(names)
+        folder.require_replaceable(names)
+        return folder
 
     def _lock(self) -> filelock.AcquireReturnProxy:
         try:

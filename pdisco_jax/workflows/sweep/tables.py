@@ -7,17 +7,17 @@ import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from pdisco_jax.runtime.escaping import csv_text, latex_text, markdown_text
-from pdisco_jax.runtime.files import as_path, atomically
+from pdisco_jax.runtime.escaping import csv_text, latex_text, markdown_text, valid_unicode
+from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.workflows.sweep.grid import HEADINGS, Grid, Row
 from pdisco_jax.workflows.sweep.plan import Run
 from pdisco_jax.workflows.sweep.records import Record
 
+ENDINGS = (".md", ".tex", ".csv", "_runs.csv")  # of the tables' names
 Cells = list[list[str]]  # the headings come first
 
 
@@ -61,7 +61,7 @@ def _spread(values: Sequence[float]) -> Spread:
     return Spread(statistics.fmean(values) if values else None, deviation)
 
 
-def write_tables(grid: Grid, runs: Sequence[Run], overrides: Mapping[str, str], out: Path) -> str:
+def write_tables(grid: Grid, runs: Sequence[Run], overrides: Mapping[str, str], out: OutputFolder) -> str:
     """Returns the Markdown."""
     lines, notes = summarise(runs), _notes(grid, overrides)
     tables = [
@@ -76,8 +76,7 @@ def write_tables(grid: Grid, runs: Sequence[Run], overrides: Mapping[str, str], 
         "_runs.csv": _csv([_run_fields(run, metrics) for run in runs]),
     }
     for ending, text in texts.items():
-        with atomically(as_path(out / f"{grid.path.stem}{ending}")) as draft:
-            draft.write_bytes(text.encode(errors="surrogateescape"))
+        out.write(grid.path.stem + ending, valid_unicode(text).encode())
     return texts[".md"]
 
 

@@ -1,0 +1,122 @@
+"""One quick look at each image before any work: is it whole, is it a mask, and what is it a copy of?"""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from jaxtyping import Int
+from PIL import Image
+
+from pdisco_jax.data import perceptual_hash
+from pdisco_jax.data.images import ImageFile, read_in_parallel
+from pdisco_jax.data.perceptual_hash import BYTES, NUM_HASHES, near_copies
+from pdisco_jax.runtime.errors import UserError, some_of
+
+log = logging.getLogger(__name__)
+
+_SCAN = np.dtype(
+    [("digest", "S64"), ("hashes", "u1", (NUM_HASHES, BYTES)), ("size", "i4", 2), ("is_flat", "?")]
+)
+
+
+def scan(files: Sequence[ImageFile]) -> np.ndarray:
+    """A record for each file, which it then remembers. That of a damaged one has no digest."""
+    unread = [file for file in files if "scan" not in vars(file)]
+    for file, record in zip(unread, read_in_parallel(_scanned, unread), strict=True):
+        vars(file)["scan"] = record
+        if digest := np.frombuffer(record, _SCAN)["digest"][0]:
+            vars(file)["digest"] = digest.decode()
+    return np.frombuffer(b"".join(vars(file)["scan"] for file in files), _SCAN)
+
+
+def require_readable(files: Sequence[ImageFile]) -> np.ndarray:
+    """The files' scans, or an error once every damaged file has been named."""
+    scans, faults = scan(files), {}
+    for index in np.flatnonzero(scans["digest"] == b"").tolist():
+        try:
+            files[index].decode()
+        except UserError as error:
+            faults[files[index].origin] = str(error)
+    refuse_faults(faults, "images")
+    return scans
+
+
+def refuse_faults(faults: dict[str, str], kind: str) -> None:
+    """Raises one fault, or logs several and raises their count."""
+    if len(faults) == 1:
+        raise UserError(*faults.values())
+    for fault in faults.values():
+        log.error("%s", fault)
+    if faults:
+        raise UserError(f"{len(faults)} {kind} cannot be used: {some_of(faults, 20)}. Mend or remove them.")
+
+
+def _scanned(file: ImageFile) -> bytes:
+    try:
+        content = file.read()
+        held = dataclasses.replace(file, read=lambda: content)
+        image, size = held.decode(at_least=64), held.size()
+    except (UserError, OSError):
+        return bytes(_SCAN.itemsize)
+    digest, hashes = hashlib.sha256(content), perceptual_hash.perceptual_hashes(image)
+    hashes = np.frombuffer(digest.digest(), np.uint8) if hashes is None else hashes
+    return np.array((digest.hexdigest(), hashes, size, _is_flat(image)), _SCAN).tobytes()
+
+
+def _is_flat(image: Image.Image) -> bool:
+    """Whether it looks like a mask: regions of a few exact colours, or black and white but for its edges."""
+    small = image.resize((96, 96), Image.Resampling.NEAREST)
+    if small.getcolors(64):
+        pixels = np.asarray(small)
+        if np.mean((pixels[1:] == pixels[:-1]).all(axis=-1)) > 0.8:
+            return True
+    levels = np.reshape(small.histogram(), (3, 256))
+    return bool((levels[:, :16].sum(axis=1) + levels[:, -16:].sum(axis=1)).min() > 0.93 * 96**2)
+
+
+def marks_of(files: Sequence[ImageFile]) -> list[str]:
+    """What a model keeps to know each file again: a short hash of its bytes, and its perceptual hash."""
+    hashes = require_readable(files)["hashes"][:, 0]
+    return [f"{file.short_hash}:{x.tobytes().hex()}" for file, x in zip(files, hashes, strict=True)]
+
+
+def copy_groups(files: Sequence[ImageFile], near: bool = True) -> Int[np.ndarray, " files"]:
+    """A number for each file, which it shares with its copies and, if `near`, its near copies."""
+    from scipy.sparse import coo_array, csgraph
+
+    scans = scan(files)
+    if not (near and files):
+        return np.unique(scans["digest"], return_inverse=True)[1]
+    known, firsts, rows = np.unique(scans["hashes"][:, 0], return_index=True, return_inverse=True, axis=0)
+    pairs = near_copies(scans["hashes"][firsts], known)
+    links = coo_array((np.ones(pairs.shape[1], bool), pairs), shape=(len(known),) * 2)
+    return csgraph.connected_components(links, directed=False)[1][rows.ravel()]
+
+
+def copies_among(
+    files: Sequence[ImageFile], marks: Collection[str], originals: Sequence[ImageFile], near: bool = True
+) -> dict[int, str]:
+    """The files that are copies of marked ones, by index, each with the short hash of its original.
+
+    `originals` are those marked files that are at hand, in which trimmed copies are found more surely.
+    """
+    scans, pairs = require_readable(files), [mark.partition(":")[::2] for mark in sorted(marks)]
+    exact = {short for short, _ in pairs}
+    copies = {n: file.short_hash for n, file in enumerate(files) if file.short_hash in exact}
+    if not (near and files):
+        return copies
+    stored = {bytes.fromhex(look): short for short, look in pairs if look}  # format 2 and earlier have none
+    shorts, own = list(stored.values()), scans["hashes"][:, 0]
+    known = np.concatenate([np.frombuffer(b"".join(stored), np.uint8).reshape(-1, BYTES), own])
+    # One search among all the photos, which also tells whether they are posed alike.
+    found = {}
+    for photo, row in near_copies(
+        np.concatenate([scans["hashes"], scan(originals)["hashes"]]), known
+    ).T.tolist():
+        if photo < len(files) and row < len(shorts):
+            found[photo] = shorts[row]
+        elif photo >= len(files) and row >= len(shorts):
+            found.setdefault(row - len(shorts), originals[photo - len(files)].short_hash)
+    return found | copies
