@@ -33,7 +33,9 @@ from pdisco_jax.training.step import BatchPlan
 
 
 class SyntheticEncoder(Encoder):
-    def encode(self, encoding: Encoding, examples: Sequence[Example]) -> Iterator[np.void]:
+    def _records(
+        self, encoding: Encoding, examples: Sequence[Example], _: Sequence[int]
+    ) -> Iterator[np.void]:
         rng, records = np.random.default_rng(0), np.zeros(16, self.record(encoding))
         is_object = np.zeros(records["attention"].shape[1:], bool)
         is_object[8:-8, 8:-8] = True
@@ -42,9 +44,9 @@ class SyntheticEncoder(Encoder):
         return (records[index % len(records)] for index in range(len(examples)))
 
 
-def _header(number: int) -> str:
-    """A PPM file with no pixels, since only its size and its hash are read."""
-    return f"P6 500 375 255 {number}"
+def _tiny_image(number: int) -> ImageFile:
+    """Only its shape and its hash are read."""
+    return ImageFile(str(number), f"P6 4 3 255 {number:036}".encode)
 
 
 def train(images: int, folder: str) -> None:
@@ -53,7 +55,7 @@ def train(images: int, folder: str) -> None:
         PDiscoFormer(config, SIZES["base"], Task(list(map(str, range(200))))),
         BatchPlan.of(config.train),
     )
-    examples = [Example(str(n), n % 200, ImageFile(str(n), _header(n).encode)) for n in range(images)]
+    examples = [Example(str(n), n % 200, _tiny_image(n)) for n in range(images)]
     dataset, params = (
         Dataset("synthetic", (), examples),
         within("backbone", method.network.init(random_key(0, "head"))),

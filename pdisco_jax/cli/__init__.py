@@ -12,7 +12,7 @@ from pdisco_jax.runtime.errors import WRITE_FAULTS, UserError
 from pdisco_jax.runtime.interruptions import certain_interrupts
 from pdisco_jax.runtime.progress import log_to_stderr
 
-_NAMES = "train evaluate score predict report convert export download sweep benchmark"
+_NAMES = "train evaluate score predict similar edit report convert export download sweep benchmark"
 COMMANDS = {name: importlib.import_module(f"{__name__}.{name}") for name in _NAMES.split()}
 _OUT_OF_MEMORY = (
     "A device ran out of memory. To train, set --config.train.remat=true or, if the method allows, "
@@ -27,7 +27,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     log_to_stderr()
-    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs a traceback for each error it raises
+    for library in ("gcsfs", "absl"):  # gcsfs and orbax log a traceback for each error that they raise
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         with certain_interrupts():
             args = _parse(argv)

@@ -54,11 +54,14 @@ def as_config(settings: Mapping[str, Any] | ConfigDict) -> Config:
     return default_config().override(dict(flatten(settings)))
 
 
-def default_workdir(source: str, *configs: Config) -> str:
+def default_workdir(source: str, *configs: Config, taught: str = "") -> str:
+    """`taught` tells the masks of one teaching from those of the next."""
     path, variants = _locate(source)
     parts = "k" + "-".join(str(config.model.num_parts) for config in configs)
     if parent := Path(configs[0].model.init_from).parts:  # which decides K
         parts = f"from_{parent[-2] if parent[1:] and parent[-1] == 'model' else parent[-1]}"
+    if taught:
+        parts = f"taught_{taught}"
     return "runs/" + "_".join([path.stem, *variants, parts, f"seed{configs[0].seed}"])
 
 

@@ -46,6 +46,7 @@ SHARED = {
     "data.dir": Setting("", free=True),
     "data.name": Setting("", free=True),
     "data.masks": Setting("", free=True),  # a path on each line
+    "data.teach": Setting("", free=True),  # likewise
     "data.labels": Setting("", free=True),  # likewise
     "data.label_column": Setting("", free=True),
     "data.layout": Setting("", free=True),
@@ -120,6 +121,8 @@ def check_together(config: ConfigDict) -> None:
             "model.second_look reads fixed features, so it needs model.backbone_mode=frozen and at most one "
             "inserted block. Set it to false."
         )
+    if config.data.teach and not config.model.second_look:
+        raise UserError("--teach needs a fast recipe, with model.second_look. Use --config=folder.")
     if optimizer.restarts and (optimizer.schedule != "constant" or optimizer.warmup_epochs):
         raise UserError("optimizer.restarts would restart the schedule too. Set it to false.")
     if optimizer.warmup_epochs >= max(train.epochs, 1):

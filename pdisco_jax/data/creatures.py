@@ -21,6 +21,8 @@ KEYPOINTS = {
     "tail": (-0.78, 0.02),
     "legs": (0.04, 0.62),
 }
+PARTS = ("tail", "legs", "belly", "wing", "head")
+_PART_OF_SHAPE = (1, 1, 1, 2, 2, 3, 4, 4, 4, 5, 5, 5, 5)
 _COLOURS = {
     "head": {"red": (215, 45, 40), "green": (30, 150, 70)},
     "wing": {"blue": (40, 80, 200), "yellow": (245, 200, 40)},
@@ -67,10 +69,14 @@ class Creature:
         return file.getvalue()
 
     def mask(self) -> np.ndarray:
-        canvas = Image.new("1", (SIZE, SIZE))
-        for points, _ in self._shapes():
-            ImageDraw.Draw(canvas).polygon(self._to_pixels(points).ravel().tolist(), 1)
-        return np.asarray(canvas, np.uint8) > 0
+        return self.part_mask() > 0
+
+    def part_mask(self) -> np.ndarray:
+        """Each pixel's place in `PARTS`, from 1."""
+        canvas = Image.new("L", (SIZE * _SUPERSAMPLING,) * 2)
+        for (points, _), part in zip(self._shapes(), _PART_OF_SHAPE, strict=True):
+            ImageDraw.Draw(canvas).polygon((self._to_pixels(points) * _SUPERSAMPLING).ravel().tolist(), part)
+        return np.asarray(canvas.resize((SIZE, SIZE), Image.Resampling.NEAREST))
 
     def _shapes(self) -> list[tuple[np.ndarray, tuple[int, int, int]]]:
         """Outlines and their colours, from back to front."""

@@ -39,6 +39,7 @@ class Example:
     foreground: Callable[[], np.ndarray] | None = None  # boolean
     part_labels: Callable[[], np.ndarray] | None = None  # a category for each pixel
     mask: Callable[[], np.ndarray] | None = None  # the user's own, scored over the whole photo
+    taught: Callable[[], np.ndarray] | None = None  # a mask to learn from, of parts or of 1 for the object
     region: Region | None = None  # where a model found the object. It is seen instead of the view's framing
     # A frozen backbone's features: of the "plain" test view, of it made "noisy", and of "training" views.
     cached: Mapping[str, Sequence[Callable[[], np.void]]] = dataclasses.field(default_factory=dict)
@@ -60,6 +61,8 @@ class Dataset:
     read_concepts: Callable[[], Concepts] = dict
     is_split: bool = True  # False if its source has no splits, so that everything is in `train`
     near_copies: bool = True  # whether a photo that looks like another counts as its copy
+    lessons: Sequence[Example] = ()  # the photos that have a mask to learn from
+    taught_parts: tuple[str, ...] = ()  # the names of the parts in those masks; empty if they are of objects
 
     def split(self, name: str) -> Sequence[Example]:
         if not (examples := getattr(self, name) if name in SPLITS else ()):
@@ -75,10 +78,17 @@ class Dataset:
         """Tells one training set from another by its content, wherever its folder lies."""
         listing = [self.class_names, [example.label for example in self.train], digest_of_images(self.train)]
         boxes = [list(map(float, example.box)) for example in self.train if example.box is not None]
-        return hashlib.sha256(json.dumps([*listing, *boxes]).encode()).hexdigest()
+        lessons = [
+            (x.image.digest, hashlib.sha256(x.taught().tobytes()).hexdigest())
+            for x in self.lessons
+            if x.taught
+        ]
+        return hashlib.sha256(
+            json.dumps([*listing, *boxes, *lessons, *self.taught_parts]).encode()
+        ).hexdigest()
 
     def training_marks(self) -> Marks:
-        return frozenset(marks_of([example.image for example in self.train]))
+        return frozenset(marks_of([example.image for example in (*self.train, *self.lessons)]))
 
     def log_summary(self, splits: Sequence[str] = SPLITS) -> None:
         """Shows what was understood of the data."""
@@ -87,6 +97,13 @@ class Dataset:
         }
         sizes = ", ".join(f"{count.total()} {split}" for split, count in counts.items())
         log.info("Data: %s, %s classes. Images: %s.", self.layout, len(self.class_names) or "no", sizes)
+        if self.lessons:
+            kind = (
+                f"{len(self.taught_parts)} parts ({some_of(self.taught_parts, 3)})"
+                if self.taught_parts
+                else "objects"
+            )
+            log.info("Learning from the masks of %d photos, which show %s.", len(self.lessons), kind)
         for label, name in enumerate(self.class_names[:_CLASSES_LOGGED]):
             log.info("  %r: %s", name, ", ".join(str(count[label]) for count in counts.values()))
         if rest := self.class_names[_CLASSES_LOGGED:]:

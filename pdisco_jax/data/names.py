@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import PurePosixPath
@@ -9,6 +10,8 @@ from typing import NamedTuple, Self
 
 from pdisco_jax.data.listing import SUFFIXES
 from pdisco_jax.runtime.errors import UserError, some_of
+
+_UPLOAD_ID = re.compile(r"^[0-9a-f]{8}(-|__)")  # that Label Studio puts before a name
 
 
 class Name(NamedTuple):
@@ -36,6 +39,8 @@ class Name(NamedTuple):
 def match_names(photos: Sequence[str], names: Sequence[str], kind: str) -> list[int | None]:
     """Each photo's place among `names`: of those with its stem, the one whose path ends most like its own."""
     own, others = list(map(Name.of, photos)), list(map(Name.of, names))
+    keys = {name.key for name in own}
+    others = [x if x.key in keys else x._replace(stem=_UPLOAD_ID.sub("", x.stem)) for x in others]
     folders, by_key = {name.folders[:1] for name in own} - {()}, collections.defaultdict(list)
     for index, name in enumerate(others):  # A name in one of the photos' folders means no other folder.
         by_key[name.key, name.folders[:1] if name.folders[:1] in folders else ()].append(index)

@@ -59,11 +59,15 @@ def evaluation_batches(
     return _in_order(lambda index: _annotated(examples[index], view, noisy), len(examples), batch_size)
 
 
-def view_batches(examples: Sequence[Example], view: View, *, each: int, batch_size: int) -> Iterator[Batch]:
-    """The pixels of `each` training views of every example, which no run's seed changes."""
+def view_batches(
+    examples: Sequence[Example], view: View, *, places: Sequence[int], each: int, batch_size: int
+) -> Iterator[Batch]:
+    """The pixels of `each` training views of every example. Its place in its split seeds them, and no run."""
 
-    def read(index: int) -> Batch:
-        return {"image": view.drawn(examples[index // each], np.random.default_rng(index))}
+    def read(position: int) -> Batch:
+        index = places[position // each] * each + position % each
+        pixels = view.drawn(examples[position // each], np.random.default_rng(index))
+        return {"image": pixels, "index": np.int32(index)}
 
     return _in_order(read, len(examples) * each, batch_size)
 
@@ -72,7 +76,7 @@ def _in_order(read: Callable[[int], Batch], count: int, batch_size: int) -> Iter
     """The last batch is padded, and `valid` is False on the padding."""
 
     def padded(index: int) -> Batch:
-        return read(min(index, count - 1)) | {"index": np.int32(index), "valid": np.bool_(index < count)}
+        return {"index": np.int32(index), "valid": np.bool_(index < count)} | read(min(index, count - 1))
 
     return _prefetch(padded, range(-(-count // batch_size)), np.arange(batch_size))
 

@@ -1,4 +1,4 @@
-"""Draws COCO's and LabelMe's annotations as masks. Where shapes overlap, the smaller lies on top."""
+"""Masks from COCO's and LabelMe's annotations, and to COCO's. Of overlapping shapes the smaller is on top."""
 
 import base64
 import collections
@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 from pdisco_jax.data.images import MAX_PIXELS
 from pdisco_jax.runtime.errors import UserError
 
-_RESERVED = {"background": 0, "_background_": 0, "__background__": 0, "__ignore__": 255}
+RESERVED = {"background": 0, "_background_": 0, "__background__": 0, "__ignore__": 255}
 
 Json = dict[str, Any]
 Shape = tuple[int, Callable[[int, int], np.ndarray]]  # a value, and its region at a height and width
@@ -25,9 +25,9 @@ class Numbers(dict[str, int]):
     """A mask value for each category's name, so that files which number them differently agree."""
 
     def __missing__(self, name: str) -> int:
-        if (number := _RESERVED.get(name.lower(), len(self) + 1)) > 254 and name.lower() not in _RESERVED:
+        if (number := RESERVED.get(name.lower(), len(self) + 1)) > 254 and name.lower() not in RESERVED:
             raise UserError("The masks have over 254 categories. Merge some.")
-        return number if name.lower() in _RESERVED else self.setdefault(name, number)
+        return number if name.lower() in RESERVED else self.setdefault(name, number)
 
 
 def from_coco(
@@ -106,3 +106,23 @@ def _drawn(shapes: Sequence[Shape], size: Sequence[Any], path: epath.Path) -> np
     except Exception as error:  # pycocotools raises plain Exceptions.
         raise UserError(f"Cannot draw a mask from {path} ({error}). Export it again.") from error
     return mask
+
+
+def run_lengths(mask: np.ndarray) -> dict[int, Json]:
+    """Each part that a mask shows, as COCO's `segmentation`, `area` and `bbox`."""
+    from pycocotools import mask as coco
+
+    by_column = np.frombuffer(Image.fromarray(mask).transpose(Image.Transpose.TRANSPOSE).tobytes(), np.uint8)
+    edges = np.concatenate([[0], np.flatnonzero(by_column[1:] != by_column[:-1]) + 1, [mask.size]])
+    values, parts = by_column[edges[:-1]], {}
+    for part in np.unique(values[values > 0]).tolist():
+        (own,) = np.nonzero(values == part)
+        counts = np.diff(np.column_stack([edges[own], edges[own + 1]]).ravel(), prepend=0, append=mask.size)
+        runs = coco.frPyObjects({"size": mask.shape, "counts": np.trim_zeros(counts, "b")}, *mask.shape)
+        segmentation = {"size": runs["size"], "counts": runs["counts"].decode()}
+        parts[part] = {
+            "segmentation": segmentation,
+            "area": int(coco.area(runs)),
+            "bbox": coco.toBbox(runs).tolist(),
+        }
+    return parts

@@ -120,6 +120,15 @@ class View:
             return BoxCrop(width, height, self.size, box)
         return CentreCrop(width, height, self.size)
 
+    def region(self, example: Example) -> Region:
+        """What the test view shows of the image."""
+        if example.region:
+            return example.region
+        crop = self.crop(*(size := example.image.size()), example.box)
+        if isinstance(crop, BoxCrop):
+            return tuple(np.divide(crop.edges, size * 2).tolist())
+        return tuple(np.divide([*crop.corner, *np.add(crop.corner, self.size)], crop.resized * 2).tolist())
+
     def plain(self, example: Example) -> np.ndarray:
         """The test view."""
         if example.region:

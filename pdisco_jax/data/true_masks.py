@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageOps
 
-from pdisco_jax.data import polygons
+from pdisco_jax.data import coloured_masks, polygons
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.data.images import THREADS, ImageFile
 from pdisco_jax.data.listing import files_under
@@ -51,8 +51,10 @@ def read_mask(source: Any, name: str) -> np.ndarray:
 class MaskSet:
     """The masks in some folders and files, each under the name of its photo."""
 
-    def __init__(self, sources: Sequence[epath.PathLike]) -> None:
-        self.origin, numbers = ", ".join(map(str, sources)), polygons.Numbers()
+    def __init__(self, sources: Sequence[epath.PathLike], names: Sequence[str] = ()) -> None:
+        """Categories are numbered from 1, with any `names` first. `numbers` then has them all."""
+        self.origin = ", ".join(map(str, sources))
+        self.numbers = numbers = polygons.Numbers({name: n for n, name in enumerate(names, start=1)})
         self.masks = [entry for source in sources for entry in _listed(as_path(source), numbers)]
         if not self.masks:
             raise UserError(f"{self.origin} holds no masks: PNG files, a COCO file or LabelMe files.")
@@ -107,5 +109,17 @@ def _listed(source: epath.Path, numbers: polygons.Numbers) -> Iterator[tuple[str
             yield str(file.with_suffix("")), polygons.from_labelme(content, file, numbers)
         else:
             yield from polygons.from_coco(content, file, numbers)
-    if not drawn:  # Beside drawn annotations, PNG files are the photos.
-        yield from ((str(x.with_suffix("")), functools.partial(read_mask, x, str(x))) for x in pictures)
+    if drawn:  # Beside drawn annotations, PNG files are the photos.
+        return
+    palette = None
+    if label_maps := [file for file in files if file.name == coloured_masks.LABEL_MAP]:
+        palette = coloured_masks.read_label_map(label_maps[0], numbers)
+        pictures = [file for file in pictures if "SegmentationObject" not in file.parts]  # CVAT's instances
+    yield from ((str(x.with_suffix("")), functools.partial(_read_png, x, palette)) for x in pictures)
+
+
+def _read_png(path: epath.Path, palette: coloured_masks.Palette | None) -> np.ndarray:
+    with ImageFile.at(path).open() as image:
+        upright = ImageOps.exif_transpose(image)
+        mask = coloured_masks.by_colour(upright, palette or coloured_masks.our_palette())
+    return read_mask(upright, str(path)) if mask is None else mask

@@ -17,6 +17,14 @@ Probe = Float[np.ndarray, " width+1"]  # weights, then a bias. The object scores
 Scores = Float[np.ndarray, "images patches"]
 Mask = Bool[np.ndarray, "images patches"]
 
+VERSION = 1  # of the probes in the cache: raise it when their fit changes
+DOUBTS = (
+    None,
+    "covers nearly everything",
+    "misses over a tenth of the photos",
+    "lies along the borders as much as elsewhere",
+    "has no clear edge",
+)
 # Cuts lie on a scale from the median patch of the background, 0, to that of the object, 1.
 _TRAINING_CUT = 0.7  # above a half, so that a perch or a flower drops out from round to round
 _THIN, _THICKENED = 7, 9  # in the outline's pixels
@@ -44,7 +52,7 @@ def refined_probe(sample: Sample, start: Probe, rounds: int, cut: float) -> Prob
     targets = scores_of(start, sample.tokens) > 0
     for _ in range(rounds):
         scores = scores_of(_cut(_normalised(sample, targets), _TRAINING_CUT), sample.tokens)
-        targets = _patch_shares(_outlines(scores, sample.colours)).reshape(scores.shape)
+        targets = _patch_shares(outlines(scores, sample.colours)).reshape(scores.shape)
     return _cut(_normalised(sample, targets), cut)
 
 
@@ -57,13 +65,13 @@ def find_doubt(sample: Sample, probe: Probe) -> str | None:
     mask = (scores := scores_of(probe, sample.tokens)) > 0
     on_border = np.abs(_places(sample, ())).max(axis=0) > 1 - 2 / sample.side
     if mask.mean() > 0.9:
-        return "covers nearly everything"
-    if (missed := np.mean(~mask.any(axis=1))) > 0.1:
-        return f"misses {missed:.0%} of the photos"
+        return DOUBTS[1]
+    if np.mean(~mask.any(axis=1)) > 0.1:
+        return DOUBTS[2]
     if mask[on_border].mean() > 0.9 * mask.mean():
-        return "lies along the borders as much as elsewhere"
+        return DOUBTS[3]
     if np.mean(np.abs(scores) < 0.15) > 0.5 * min(mask.mean(), 1 - mask.mean()):
-        return "has no clear edge"
+        return DOUBTS[4]
     return None
 
 
@@ -84,7 +92,7 @@ def _outline_each(scores: jax.Array, colours: jax.Array) -> jax.Array:
     return jax.lax.map(lambda x: outline(x[0][None], x[1][None])[0], (scores, colours))
 
 
-def _outlines(scores: Scores, colours: np.ndarray) -> Bool[np.ndarray, "images side side"]:
+def outlines(scores: Scores, colours: np.ndarray) -> Bool[np.ndarray, "images side side"]:
     grids = scores.reshape(len(scores), -1, colours.shape[1] // PIXELS_PER_PATCH)
     batches = np.arange(len(scores) + -len(scores) % _BATCH).reshape(-1, _BATCH) % len(scores)
     return np.concatenate([_outline_each(grids[rows], colours[rows]) for rows in batches])[: len(scores)] > 0

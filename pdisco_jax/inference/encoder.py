@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from pdisco_jax.backbones.base import Features, Params
-from pdisco_jax.data.dataset import Example, digest_of_images
+from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.images import digests
 from pdisco_jax.data.pipeline import Batch, view_batches
 from pdisco_jax.data.transforms import View
 from pdisco_jax.inference.forward import default_batch_size
@@ -76,24 +78,35 @@ class Encoder:
         shapes = self._program.eval_shape(encoding.extras, self._params, batch, encoding.noisy)
         return np.dtype([(name, x.dtype, x.shape[1:]) for name, x in shapes.items()])
 
-    def key(self, encoding: Encoding, examples: Sequence[Example]) -> str:
-        """A file name that differs whenever the records would: with the weights, images or preprocessing."""
+    def keys(self, encoding: Encoding, examples: Sequence[Example]) -> list[str]:
+        """A name for each example's records, which changes with the weights, the image and its view."""
         network = self._method.network
         scopes = ["backbone", *(self._method.task.backbones if encoding.extras else ())]
         spec, precision = network.backbone.spec, network.backbone.compute.precision
         model = list(map(self._fingerprint, scopes)), spec, precision, network.second_look
-        boxes = [x.box is not None and tuple(map(float, x.box)) for x in examples if network.framing == "box"]
-        images = (
-            type(examples[0].image).__name__,
-            digest_of_images(examples),
-            boxes,
-            [x.region for x in examples],
-        )
-        identity = _VERSION, model, network.normalisation, PIL.__version__, encoding, images
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
+        shared = repr((_VERSION, model, network.normalisation, PIL.__version__, encoding))
+        contents = digests([example.image for example in examples])
 
-    def encode(self, encoding: Encoding, examples: Sequence[Example]) -> Iterator[np.void]:
-        """Each example's views in turn."""
+        def key(place: int, example: Example) -> str:
+            box = example.box is not None and network.framing == "box" and tuple(map(float, example.box))
+            seed = (encoding.is_random or encoding.noisy) and place
+            own = type(example.image).__name__, contents[place], example.region or box, seed
+            return hashlib.sha256(f"{shared}{own}".encode()).hexdigest()
+
+        return [key(*pair) for pair in enumerate(examples)]
+
+    def encode(
+        self, encoding: Encoding, examples: Sequence[Example], places: Sequence[int] | None = None
+    ) -> Iterator[np.ndarray]:
+        """The records of each example's views, for those at these `places` or for all."""
+        places = range(len(examples)) if places is None else places
+        records = self._records(encoding, [examples[place] for place in places], places)
+        while views := list(itertools.islice(records, encoding.count)):
+            yield np.array(views)
+
+    def _records(
+        self, encoding: Encoding, examples: Sequence[Example], places: Sequence[int]
+    ) -> Iterator[np.void]:
         record = self.record(encoding)
 
         def started(batch: Batch) -> tuple[np.ndarray, Features]:
@@ -101,7 +114,9 @@ class Encoder:
             placed = devices.place(batch, self._mesh, BY_IMAGE)
             return valid, self._program(encoding.extras, self._params, placed, encoding.noisy)
 
-        batches = view_batches(examples, encoding.view, each=encoding.count, batch_size=self._batch_size)
+        batches = view_batches(
+            examples, encoding.view, places=places, each=encoding.count, batch_size=self._batch_size
+        )
         count = len(examples) * encoding.count
         for result in with_progress(prefetch(map(started, batches)), "Encoding", count, self._batch_size):
             valid, features = hosts.gather(result)  # training shuffles, so every host needs them all

@@ -21,13 +21,14 @@ from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
 from pdisco_jax.masks.pixels import label_pixels
 from pdisco_jax.masks.regions import Crop, pasted
 from pdisco_jax.methods.head import Outputs
+from pdisco_jax.methods.network import by_patch
 from pdisco_jax.metrics import activations as peaks
 from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
 from pdisco_jax.metrics.classification import Accuracy, ConceptAccuracy
 from pdisco_jax.metrics.entropy import MapEntropy
 from pdisco_jax.metrics.keypoints import Landmarks
 from pdisco_jax.metrics.photo_masks import PhotoMasks
-from pdisco_jax.metrics.state import State, total
+from pdisco_jax.metrics.state import GROUPS, Scores, State, jackknife, total
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.devices import REPLICATED
 from pdisco_jax.runtime.progress import prefetch, progress_bar, with_progress
@@ -48,7 +49,8 @@ class Evaluator:
         self.forward, self._network, self.dataset = forward, forward.network, dataset
         self._concepts = dataset.concept_table(self._network.head.concepts)
         replicated = NamedSharding(forward.mesh, REPLICATED)
-        self._measure = jax.jit(self._states, out_shardings=replicated)
+        self.errors: Scores = {}  # the standard errors of the scores so far, where they have one
+        self._measure = jax.jit(self._grouped_states, out_shardings=replicated)
         self._locate = jax.jit(
             lambda x, batch: self._landmarks(self._in_frame(x, batch), batch), out_shardings=replicated
         )
@@ -69,11 +71,21 @@ class Evaluator:
                 yield states
 
         states = total(with_progress(watched(), f"Scoring {split}", len(examples), forward.batch_size))
-        landmarks = states.pop("landmarks", None)
-        scores: dict[str, Any] = {name: x for state in states.values() for name, x in state.compute().items()}
+        landmarks, training = states.pop("landmarks", None), None
         if landmarks is not None and self.dataset.train and not brief:
-            scores |= landmarks.error(landmarks if split == "train" else self._training_landmarks(params))
+            training = landmarks if split == "train" else self._training_landmarks(params)
+
+        def without(group: int) -> Scores:
+            rest = jax.tree.map(lambda x: x[np.arange(GROUPS) != group].sum(axis=0), states)
+            scores = {name: x for state in rest.values() for name, x in state.compute().items()}
+            if landmarks is None or training is None:
+                return scores
+            is_kept = np.arange(len(landmarks.visible)) % GROUPS != group
+            return scores | landmarks.replace(visible=landmarks.visible * is_kept[:, None]).error(training)
+
+        scores: dict[str, Any] = without(-1)
         if not brief:
+            self.errors |= jackknife(without, len(examples))
             _say_what_is_missing(examples[0], scores)
         return scores | {
             "images": len(examples),
@@ -110,10 +122,20 @@ class Evaluator:
         keypoints, size = batch["keypoints"], self._network.view.size
         return {"landmarks": Landmarks.of(outputs.maps, keypoints, batch["box"], size, batch["valid"])}
 
+    def _grouped_states(
+        self, clean: ForwardOutputs, noisy: ForwardOutputs | None, batch: Batch
+    ) -> dict[str, State]:
+        """States that add up, with a leading axis for the groups that the images are dealt into."""
+        valid = batch["valid"] & (batch["index"] % GROUPS == jnp.arange(GROUPS)[:, None])
+        states = jax.vmap(lambda own: self._states(clean, noisy, batch | {"valid": own}))(valid)
+        return states | (
+            self._landmarks(self._in_frame(clean.predicted, batch), batch) if "box" in batch else {}
+        )
+
     def _states(self, clean: ForwardOutputs, noisy: ForwardOutputs | None, batch: Batch) -> dict[str, State]:
         """Only the four scores of activations are told the true class, as their definition asks."""
         outputs, labels, valid = self._in_frame(clean.predicted, batch), batch.get("label"), batch["valid"]
-        size, parts = (self._network.view.size,) * 2, self._network.head.num_parts
+        size, parts = (self._network.view.size,) * 2, self._network.num_parts
         found = label_pixels(outputs.maps, size)
         states: dict[str, State] = {}
         if labels is not None and outputs.logits is not None:
@@ -124,8 +146,6 @@ class Evaluator:
         states["entropy"] = MapEntropy.of(outputs.maps, valid)
         if "keypoints" in batch:
             states["agreement"] = Agreement.at_keypoints(found, batch["keypoints"], parts, valid)
-        if "box" in batch:
-            states |= self._landmarks(outputs, batch)
         if "part_labels" in batch:
             categories = self.dataset.num_part_labels
             states["agreement"] = Agreement.on_masks(found, batch["part_labels"], parts, categories, valid)
@@ -152,7 +172,7 @@ class Evaluator:
             )
             if noisy:
                 states["stability"] = peaks.Stability.of(hits, hit(self._activations(noisy, batch)), is_class)
-        if self._network.head.num_parts > 1:
+        if self._network.num_parts > 1:
             states["distinctiveness"] = peaks.Distinctiveness.of(activations, valid)
         if "foreground" in batch:
             states["comprehensiveness"] = peaks.Comprehensiveness.of(activations, batch["foreground"], valid)
@@ -164,9 +184,7 @@ class Evaluator:
         return self._by_patch(scored.maps[..., :-1]) if scored.activations is None else scored.activations
 
     def _by_patch(self, values: Array) -> Array:
-        grid = self._network.backbone.spec.grid
-        times = values.shape[1] // grid
-        return values.reshape(-1, grid, times, grid, times, values.shape[-1]).mean(axis=(2, 4))
+        return by_patch(values, self._network.backbone.spec.grid)
 
     def whole_photos(self, params: Params, model: Predictor, split: str) -> dict[str, Any]:
         """The scores of the masks that `predict` gives, for the examples that have the user's own."""
@@ -187,7 +205,9 @@ class Evaluator:
             photos = progress_bar(
                 (x.result() for x in started), "Scoring masks", len(masked), "photo", leave=False
             )
-            return PhotoMasks(photos).compute() | {"masks": len(masked)}
+            compared = PhotoMasks(photos)
+        self.errors |= compared.errors()
+        return compared.compute() | {"masks": len(masked)}
 
 
 def needs_noise(examples: Sequence[Example]) -> bool:

@@ -37,7 +37,10 @@ def export(model: Model, destination: epath.Path, precision: str = "float32") ->
         outputs = network.on_pixels(params, pixels)
         named["part_maps"] = outputs.maps
         if outputs.logits is not None:
-            named |= {"probabilities": jax.nn.softmax(outputs.logits), "part_logits": outputs.part_logits}
+            named |= {
+                "probabilities": jax.nn.softmax(outputs.logits / model.trust.temperature),
+                "part_logits": outputs.part_logits,
+            }
         return named
 
     shape = "batch, height, width, 3" if model.second_look else f"batch, {side}, {side}, 3"
@@ -45,7 +48,15 @@ def export(model: Model, destination: epath.Path, precision: str = "float32") ->
     framing = "whole" if model.second_look else model.framing
     with atomically(destination) as draft:
         draft.write_bytes(jax.export.export(jax.jit(predict), platforms=PLATFORMS)(pixels).serialize())
-        write_json(notes, {"image_size": side, "framing": framing, "class_names": model.class_names})
+        write_json(
+            notes,
+            {
+                "image_size": side,
+                "framing": framing,
+                "class_names": model.class_names,
+                "part_names": model.part_names,
+            },
+        )
 
 
 def _squashed(photo: Array, region: Array, side: int) -> Array:

@@ -93,6 +93,11 @@ class Forward:
             valid, outputs = hosts.gather(batch)
             yield from (jax.tree.map(operator.itemgetter(index), outputs) for index in np.flatnonzero(valid))
 
+    def summaries(self, params: Params, examples: Sequence[Example]) -> Outputs:
+        """The examples' logits and summaries alone, stacked. They cost no outline."""
+        brief = _Summaries(self.network, self.mesh, self.batch_size, recompute=self._recompute)
+        return jax.tree.map(lambda *x: np.stack(x), *(x.predicted for x in brief.each(params, examples)))
+
     def of_own_classes(self, examples: Sequence[Example], params: Params) -> Iterator[tuple[Any, Outputs]]:
         """Each example's label, and its outputs for that class."""
         outputs = self.each(params, examples, "Finding patches")
@@ -119,7 +124,7 @@ class Forward:
         by_class = network.head.parts_per_class and "label" in batch
         of_true_class = network.apply_head(params, tokens, batch["label"]) if by_class else None
         return ForwardOutputs(
-            network.outlined(params, inputs, grids, network.apply_head(params, tokens)), of_true_class
+            network.finished(params, inputs, grids, network.apply_head(params, tokens)), of_true_class
         )
 
     def _published(
@@ -133,3 +138,9 @@ class Forward:
         if classifies:
             outputs = network(params, network.inputs_of(batch), noise)._replace(maps=outputs.maps)
         return ForwardOutputs(outputs, None)
+
+
+class _Summaries(Forward):
+    def _default(self, *inputs: Any) -> ForwardOutputs:
+        outputs = super()._default(*inputs).predicted
+        return ForwardOutputs(Outputs(None, None, logits=outputs.logits, summary=outputs.summary), None)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """The model that `pdisco_jax.load` returns."""
 
+import collections
 import dataclasses
 import itertools
 import operator
@@ -23,6 +24,7 @@ from pdisco_jax.data.images import THREADS
 from pdisco_jax.data.photos import Source, open_photo, settled
 from pdisco_jax.inference.forward import default_batch_size
 from pdisco_jax.inference.result import Prediction
+from pdisco_jax.masks.measures import Measures, measure
 from pdisco_jax.masks.regions import Crop, region_among
 from pdisco_jax.masks.windows import Windows
 from pdisco_jax.methods.head import Outputs
@@ -36,6 +38,8 @@ from pdisco_jax.runtime.progress import prefetch
 from pdisco_jax.weights.loading import load_model
 from pdisco_jax.weights.model import Model
 
+_SMALLEST_PART = 0.001  # of the crop
+
 
 class PhotoOutputs(NamedTuple):
     """One photo after the model."""
@@ -46,6 +50,18 @@ class PhotoOutputs(NamedTuple):
 
     def mask(self) -> Image.Image:
         return self.windows.mask(self.maps)
+
+    def measured(self) -> tuple[Image.Image, Measures]:
+        mask = self.windows.mask(self.maps, photo := self.windows.photo.decode())
+        return mask, measure(mask, photo, self.maps.shape[-1] - 1)
+
+    @property
+    def embeddings(self) -> Float[np.ndarray, "parts width"]:
+        """NaN for a part that the crop does not show."""
+        sizes = np.bincount(self.maps[0].argmax(axis=-1).ravel(), minlength=self.maps.shape[-1])[:-1]
+        return np.where(
+            sizes[:, None] > _SMALLEST_PART * self.maps[0, ..., 0].size, self.outputs.summary.parts, np.nan
+        )
 
 
 def pixels_program(function: Callable[[Params, Array], Any], mesh: Mesh) -> Any:
@@ -81,12 +97,12 @@ class Predictor:
         spec, self._mesh = model.backbone, devices.make_mesh(num_devices, local=True)
         devices.keep_compiled_programs()
         self.network, self.source = model.network(compute), source
-        self.explainer = Explainer(model.head, model.exemplars)
         self.params: Params = devices.place(self.network.cast_for_matmuls(model.params), self._mesh)
         self.stored = dataclasses.replace(model, params=self.params)
         self.class_names = model.class_names or model.names_for(())
         self.concept_names = model.head.concepts
-        self.num_parts: int = model.head.num_parts
+        self.part_names, self.num_parts = model.part_names, len(model.part_names)
+        self.explainer = Explainer(model.head, self.part_names, self.class_names, model.exemplars)
         self.image_size = spec.image_size
         # One batch size means one program. A CPU gains nothing from a large batch, and would pay for padding.
         self._batch_size = default_batch_size(spec, self._mesh)
@@ -118,24 +134,48 @@ class Predictor:
         return [crop.regions[0] for crop in _raising(self._windows(images, False))]
 
     def predict(self, images: Source | Iterable[Source], masks: bool = False) -> Prediction:
-        """Takes paths, PIL images or uint8 arrays. `masks` also finds the parts of each whole photo."""
-        side, parts = self.network.map_side, self.num_parts
-        maps, part_logits, concepts, boxes, found, tiles = [], [], [], [], [], list[Image.Image]()
+        """Takes paths, PIL images or uint8 arrays. `masks` also outlines and measures whole photos."""
+        rows, tiles = collections.defaultdict(list), list[Image.Image]()
         for photo in self.outputs(_each(images), whole=masks):
-            maps.append(photo.maps[0].copy())
-            part_logits.append(np.array(photo.outputs.part_logits))
-            concepts.append(() if photo.outputs.concepts is None else expit(photo.outputs.concepts))
-            boxes.append(photo.windows.box)
-            found += [photo.mask()] if masks else []
+            own = photo.outputs
+            row = {
+                "part_maps": photo.maps[0].copy(),
+                "_part_logits": np.array(own.part_logits),
+                "concepts": () if own.concepts is None else expit(own.concepts),
+                "boxes": photo.windows.box,
+                "embeddings": photo.embeddings,
+                "flags": self.flags_of(photo),
+            }
+            if masks:
+                mask, measures = photo.measured()
+                row |= {"masks": mask, "pixels": measures.pixels, "colours": measures.colours}
+            for name, value in row.items():
+                rows[name].append(value)
             if len(tiles) < overlays.PICTURED:
                 tiles.append(Image.fromarray(photo.windows.squares[0]))
 
-        def stacked(rows: list[Any], *shape: int) -> np.ndarray:
-            return np.array(rows, np.float32).reshape(len(rows), *shape)
+        def stacked(name: str, *shape: int, dtype: type = np.float32) -> np.ndarray:
+            return np.array(rows[name], dtype).reshape(len(rows[name]), *shape)
 
-        logits = stacked(part_logits, parts, len(self.class_names)) if self.network.classifies else None
-        arrays = stacked(maps, side, side, parts + 1), logits, stacked(concepts, len(self.concept_names))
-        return Prediction(self.class_names, *arrays, stacked(boxes, 4), found if masks else None, tiles)
+        side, parts = self.network.map_side, self.num_parts
+        return Prediction(
+            self.class_names,
+            self.part_names,
+            stacked("part_maps", side, side, parts + 1),
+            stacked("_part_logits", parts, len(self.class_names)) if self.network.classifies else None,
+            stacked("concepts", len(self.concept_names)),
+            stacked("boxes", 4),
+            stacked("embeddings", parts, self.network.backbone.spec.width),
+            rows["flags"],
+            rows["masks"] if masks else None,
+            stacked("pixels", parts, dtype=int) if masks else None,
+            stacked("colours", parts, 3) if masks else None,
+            self.stored.trust,
+            tiles,
+        )
+
+    def flags_of(self, photo: PhotoOutputs) -> tuple[str, ...]:
+        return self.stored.trust.flags(photo.maps[0], photo.outputs.summary)
 
     def explain(self, image: Source) -> Image.Image:
         """The predicted class's prototypes, each with its training patch, activation here and score."""

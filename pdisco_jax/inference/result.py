@@ -4,11 +4,11 @@ import dataclasses
 from typing import Self
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from PIL import Image
-from scipy.special import softmax
 
 from pdisco_jax.methods.head import contributions_of
+from pdisco_jax.metrics.trust import Trust
 from pdisco_jax.report import overlays
 from pdisco_jax.report.overlays import PICTURED
 from pdisco_jax.runtime.errors import UserError
@@ -19,11 +19,17 @@ class Prediction:
     """Parts are numbered from 1, as in pictures and masks: part k is index k - 1 of an array."""
 
     class_names: tuple[str, ...]
+    part_names: tuple[str, ...]
     part_maps: Float[np.ndarray, "images grid grid channels"]  # over `boxes`; the background is last
     _part_logits: Float[np.ndarray, "images parts classes"] | None
     concepts: Float[np.ndarray, "images concepts"]  # probabilities, for the model's `concept_names`
     boxes: Float[np.ndarray, "images 4"]  # left, top, right and bottom, in the upright photo's pixels
+    embeddings: Float[np.ndarray, "images parts width"]  # unit mean tokens; NaN where a part does not show
+    flags: list[tuple[str, ...]]  # empty when all is well
     masks: list[Image.Image] | None  # of each whole photo, at its own size, if they were asked for
+    pixels: Int[np.ndarray, "images parts"] | None  # in those masks
+    colours: Float[np.ndarray, "images parts 3"] | None  # their means, in sRGB from 0 to 255
+    _trust: Trust
     _tiles: list[Image.Image]  # the first few crops, for `picture`
 
     @property
@@ -44,7 +50,7 @@ class Prediction:
 
     @property
     def probabilities(self) -> Float[np.ndarray, "images classes"]:
-        return softmax(self.logits, axis=-1)
+        return self._trust.probabilities(self.logits)
 
     @property
     def labels(self) -> list[str]:
@@ -59,7 +65,7 @@ class Prediction:
 
     def picture(self) -> Image.Image:
         """The first eight images above their parts. A notebook shows this."""
-        return overlays.contact_sheet(self._tiles, self.part_maps[:PICTURED])
+        return overlays.contact_sheet(self._tiles, self.part_maps[:PICTURED], self.part_names)
 
     def __len__(self) -> int:
         return len(self.part_maps)

@@ -1,5 +1,7 @@
 """Moves a foreground that is known by patches onto the image's edges."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +14,13 @@ PIXELS_PER_PATCH = 7  # along a side, in the CRF
 
 Colours = Float[Array, "batch side side 3"]  # from 0 to 255
 
-_GAIN = 10.0  # from a probe's scores, which span about 1, to logits
+SCORE_PER_LOGIT = 0.15  # for a taught classifier's logits
+GAIN = 10.0  # from a probe's scores, which span about 1, to logits
 _PAIRWISE = 12.0
 _COLOUR_WIDTH = 14.0  # of 255
 _DILATIONS = (1, 3, 6, 10, 15, 22)
 _STEPS = 8
+_PART_GAIN, _PART_DILATIONS, _PART_STEPS = 2.0, (2, 6, 12), 2
 _CHUNK = 2**14  # pixels refined at a time, so that one program serves all photos
 
 
@@ -29,8 +33,19 @@ def outline(scores: Float[Array, "batch grid grid"], colours: Colours) -> Float[
 
     Each pixel follows its neighbours of like colour, so a halo joins the sky and a thin leg stays.
     """
-    side, reach = colours.shape[1], max(_DILATIONS)
-    offsets = [(y * d, x * d) for d in _DILATIONS for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
+    unary = GAIN * resampling.enlarge(scores[..., None], colours.shape[1])[..., 0]
+    return _mean_field(unary, lambda logits: jnp.tanh(logits / 2), colours, _DILATIONS, _STEPS)
+
+
+def _mean_field(
+    unary: Float[Array, "*channels batch side side"],
+    beliefs: Callable[[Array], Array],
+    colours: Colours,
+    dilations: tuple[int, ...],
+    steps: int,
+) -> Array:
+    side, reach = colours.shape[1], max(dilations)
+    offsets = [(y * d, x * d) for d in dilations for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
 
     def neighbours(x: Array, outside: float) -> list[Array]:
         padded = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(reach, reach)] * 2, constant_values=outside)
@@ -39,19 +54,31 @@ def outline(scores: Float[Array, "batch grid grid"], colours: Colours) -> Float[
     own = jnp.moveaxis(colours, -1, 0)
     weights = jnp.stack([_affinity(own, other, axis=0) for other in neighbours(own, -1e3)])
     weights *= _PAIRWISE / (weights.sum(axis=0) + 0.3)  # a pixel like none of its neighbours hears little
-    unary = _GAIN * resampling.enlarge(scores[..., None], side)[..., 0]
 
     def step(_: int, logits: Array) -> Array:
-        return unary + sum(w * x for w, x in zip(weights, neighbours(jnp.tanh(logits / 2), 0), strict=True))
+        return unary + sum(w * x for w, x in zip(weights, neighbours(beliefs(logits), 0), strict=True))
 
-    return jax.lax.fori_loop(0, _STEPS, step, unary)
+    return jax.lax.fori_loop(0, steps, step, unary)
 
 
-def with_outline(maps: Array, logits: Float[Array, "batch side side"]) -> Float[Array, "batch side side k"]:
-    """Maps whose background is the outline's. Colour moves no border between parts."""
-    parts = jax.nn.softmax(resampling.enlarge(jnp.log(maps[..., :-1] + 1e-30), logits.shape[1]))
-    inside = jax.nn.sigmoid(logits)[..., None]
-    return jnp.concatenate([inside * parts, 1 - inside], axis=-1)
+def with_outline(
+    maps: Array, logits: Float[Array, "batch side side"], colours: Colours | None = None
+) -> Float[Array, "batch side side k"]:
+    """Maps whose background is the outline's. Only with `colours` do borders between parts move onto edges.
+
+    That suits parts that a person has drawn. Found parts need not follow a pattern's edges.
+    """
+    parts, inside = (
+        resampling.enlarge(jnp.log(maps[..., :-1] + 1e-30), logits.shape[1]),
+        jax.nn.sigmoid(logits),
+    )
+    if colours is not None:
+        unary = _PART_GAIN * jnp.moveaxis(parts, -1, 0)
+        parts = _mean_field(
+            unary, lambda x: inside * jax.nn.softmax(x, 0), colours, _PART_DILATIONS, _PART_STEPS
+        )
+        parts = jnp.moveaxis(parts, 0, -1)
+    return jnp.concatenate([inside[..., None] * jax.nn.softmax(parts), 1 - inside[..., None]], axis=-1)
 
 
 def at_full_size(foreground: Float[np.ndarray, "side side"], image: Image.Image) -> Bool[np.ndarray, "h w"]:

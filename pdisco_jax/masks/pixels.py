@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from pdisco_jax.masks.colours import part_colours
+from pdisco_jax.data.colours import part_colours
 from pdisco_jax.runtime import resampling
 
 FINEST = 1024  # pixels on the longer side. Maps hold no finer detail.
@@ -38,6 +38,24 @@ def numbered(maps: Float[np.ndarray, "rows columns channels"], size: tuple[int, 
     among_shown = label_pixels(maps[..., shown], fitted(size, FINEST))
     numbers = np.append(0, shown[:-1] + 1).astype(np.uint8)[among_shown]
     return Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST)
+
+
+def label_places(mask: Image.Image) -> dict[int, tuple[float, float]]:
+    """Where to write each part's number: at its point furthest from any edge, as shares of the size."""
+    from scipy.ndimage import distance_transform_cdt
+
+    small = np.asarray(mask.resize(fitted(mask.size, 80), Image.Resampling.NEAREST))
+    padded = np.pad(small, 1)
+    neighbours = padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
+    depths = 1 + distance_transform_cdt(np.all(small == np.array(neighbours), axis=0), "taxicab")
+    deepest = {
+        x: divmod(int(np.argmax(depths * (small == x))), small.shape[1])
+        for x in np.unique(small).tolist()
+        if x
+    }
+    return {
+        x: ((column + 0.5) / small.shape[1], (row + 0.5) / len(small)) for x, (row, column) in deepest.items()
+    }
 
 
 def coloured(mask: Image.Image, num_parts: int) -> Image.Image:

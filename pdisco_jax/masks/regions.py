@@ -98,9 +98,12 @@ class Crop:
     def join(self, maps: np.ndarray) -> np.ndarray:
         return maps[0]
 
-    def mask(self, maps: Float[np.ndarray, "1 side side channels"]) -> Image.Image:
+    def mask(
+        self, maps: Float[np.ndarray, "1 side side channels"], whole: Image.Image | None = None
+    ) -> Image.Image:
+        """`whole` is the photo, if it has been decoded already."""
         left, top, right, bottom = np.round(self.box).astype(int).tolist()
-        image = self.photo.decode().crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+        image = (whole or self.photo.decode()).crop((left, top, max(right, left + 1), max(bottom, top + 1)))
         parts = maps[0] * (np.arange(maps.shape[-1]) < maps.shape[-1] - 1)
         inside = Image.fromarray(at_full_size(1 - maps[0, ..., -1], image))
         mask = Image.new("L", self.size)

@@ -19,6 +19,7 @@ _NEGLIGIBLE = 0.02  # of a window: a margin that the nearest patch covers
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
+    photo: ImageFile
     image: Image.Image  # for overlays
     size: tuple[int, int]  # the width and height of the original
     squares: list[UInt8[np.ndarray, "side side 3"]]  # evaluation's crop comes first
@@ -30,7 +31,7 @@ class Windows:
         image, size = photo.decode(side := view.size), photo.size()
         shown = for_overlays(image)
         if not isinstance(crop := view.crop(*image.size), CentreCrop):  # One square holds the whole photo.
-            return cls(shown, size, [crop.image(image)], [0.0], 1.0)
+            return cls(photo, shown, size, [crop.image(image)], [0.0], 1.0)
         centre, slack = max(crop.corner), max(crop.resized) - side
         starts = [centre]
         if whole and slack > 2 * _NEGLIGIBLE * side:
@@ -40,7 +41,7 @@ class Windows:
             ]
         pixels, is_wide = np.asarray(crop.resize(image)), size[0] >= size[1]
         squares = [pixels[:, at : at + side] if is_wide else pixels[at : at + side] for at in starts]
-        return cls(shown, size, squares, [start / side for start in starts], 1 + slack / side)
+        return cls(photo, shown, size, squares, [start / side for start in starts], 1 + slack / side)
 
     @property
     def box(self) -> np.ndarray:
@@ -50,7 +51,9 @@ class Windows:
             (start, 0, end, 1) if self.size[0] >= self.size[1] else (0, start, 1, end), self.size * 2
         )
 
-    def mask(self, maps: Float[np.ndarray, "windows grid grid channels"]) -> Image.Image:
+    def mask(
+        self, maps: Float[np.ndarray, "windows grid grid channels"], whole: Image.Image | None = None
+    ) -> Image.Image:
         return photo_mask(self.join(maps), self.size)
 
     def join(

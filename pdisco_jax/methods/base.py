@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ml_collections import ConfigDict
@@ -139,6 +140,10 @@ class Method:
         `sample` gives features of the training images. It is None when only the shapes matter.
         """
         return self.network.init_head(key)
+
+    def taught_head(self, linear: Float[np.ndarray, "channels width+1"]) -> Params:
+        """Head parameters whose maps are the softmax of this linear map of the tokens, with its bias last."""
+        raise NotImplementedError
 
     def stages(self) -> list[Stage]:
         return [Stage("training", self.config.train.epochs)]

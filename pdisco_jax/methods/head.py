@@ -17,6 +17,14 @@ Maps = Float[Array, "batch height width channels"]
 Embeddings = Float[Array, "batch channels width"]
 
 
+class Summary(NamedTuple):
+    """The unit mean token of each part and of the whole object, and how sure the foreground is."""
+
+    parts: Float[Array, "batch parts width"]
+    object: Float[Array, "batch width"]
+    doubt: Float[Array, " batch"]  # the undecided area, as a share of the object's
+
+
 class Outputs(NamedTuple):
     maps: Maps  # K parts, then the background. They sum to 1
     embeddings: Embeddings
@@ -25,6 +33,7 @@ class Outputs(NamedTuple):
     activations: Float[Array, "batch grid grid parts"] | None = None  # of one class's own prototypes
     concepts: Float[Array, "batch concepts"] | None = None  # logits
     concept_scores: Float[Array, "batch concepts"] | None = None  # what each adds to that class's logit
+    summary: Any = None  # a `Summary`, which the network adds outside training
 
     @property
     def contributions(self) -> Float[Array, "batch parts classes"]:

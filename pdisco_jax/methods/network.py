@@ -15,8 +15,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pdisco_jax.backbones.base import BATCH_STATS, Features, Grids, Module, Params, Spec
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.transforms import Normalisation, View
-from pdisco_jax.masks.outline import PIXELS_PER_PATCH, colours_of, outline, with_outline
-from pdisco_jax.methods.head import FULL, Head, Outputs
+from pdisco_jax.masks.outline import (
+    GAIN,
+    PIXELS_PER_PATCH,
+    SCORE_PER_LOGIT,
+    colours_of,
+    outline,
+    with_outline,
+)
+from pdisco_jax.methods.head import FULL, Head, Maps, Outputs, Summary, unit
 from pdisco_jax.runtime.errors import UserError
 
 Inputs = Float[Array, "batch size size 3"] | Features
@@ -24,6 +31,7 @@ Inputs = Float[Array, "batch size size 3"] | Features
 # Linear probes for the foreground, on a whole photo and on the object's crop: weights, then a bias.
 FIRST_PROBE, SECOND_PROBE = "foreground/first_look", "foreground/second_look"
 
+_SUREST = 0.22  # a taught head's highest foreground score, so that colour can overrule it between two legs
 _TOKENS_IN_A_CHUNK = 600
 
 
@@ -34,6 +42,12 @@ class Network:
     normalisation: Normalisation = dataclasses.field(default_factory=Normalisation)
     framing: str = "centre"
     second_look: bool = False  # whether it sees the crop of an object that it found, and outlines it
+    taught_parts: bool = False  # If so, the outline follows the head's own background, and needs no probe.
+    merged: tuple[int, ...] = ()  # after `pdisco edit`: the part that each of the head's belongs to, or 0
+
+    @property
+    def num_parts(self) -> int:
+        return max(self.merged, default=self.head.num_parts)
 
     @property
     def view(self) -> View:
@@ -78,13 +92,58 @@ class Network:
         """The foreground's scores in whole photos."""
         return self.foreground_scores(params, FIRST_PROBE, self.grids(params, self.normalisation(pixels)))
 
-    def outlined(self, params: Params, inputs: Inputs, grids: Grids, outputs: Outputs) -> Outputs:
-        if not self.second_look:
-            return outputs
-        colours = inputs["colours"] if isinstance(inputs, dict) else self._colours(inputs)
-        scores = self.foreground_scores(params, SECOND_PROBE, grids)
-        logits = self.chunked(lambda both: outline(*both), (scores, colours), together=1)
-        return outputs._replace(maps=with_outline(outputs.maps, logits))
+    def finished(self, params: Params, inputs: Inputs, grids: Grids, outputs: Outputs) -> Outputs:
+        """The head's outputs as users get them: outlined, with parts merged, and summarised."""
+        by_patch = self._by_patch(params, grids, outputs.maps)
+        inside, weights = 1 - by_patch[..., -1:], self._merged(by_patch)[..., :-1]
+        means = unit(
+            jnp.einsum(
+                "bhwk,bhwd->bkd", jnp.concatenate([weights, inside + 1e-4], -1), grids.frozen, precision=FULL
+            )
+        )
+        doubt = jnp.sum(4 * inside * (1 - inside), axis=(1, 2, 3)) / (inside.sum(axis=(1, 2, 3)) + 1e-3)
+        maps, part_logits, logits = outputs.maps, outputs.part_logits, outputs.logits
+        if self.second_look:
+            colours = inputs["colours"] if isinstance(inputs, dict) else self._colours(inputs)
+            scores = self._second_scores(params, grids, maps)
+            maps = self.chunked(self._outlined, (maps, scores, colours), together=1)
+        if self.merged and logits is not None:
+            contributions = jnp.einsum(
+                "bkc,kj->bjc", outputs.contributions, self._merging[:-1, :-1], precision=FULL
+            )
+            part_logits, logits = self.num_parts * contributions, contributions.sum(axis=1)
+        summary = Summary(means[:, :-1], means[:, -1], doubt)
+        return outputs._replace(
+            maps=self._merged(maps), part_logits=part_logits, logits=logits, summary=summary
+        )
+
+    def patch_maps(self, params: Params, tokens: Array) -> Maps:
+        """Each patch's parts, before the outline."""
+        return self._merged(
+            self._by_patch(params, Grids(*[tokens] * 3), self.apply_head(params, tokens).maps)
+        )
+
+    def _outlined(self, inputs: tuple[Maps, Array, Array]) -> Maps:
+        maps, scores, colours = inputs
+        return with_outline(maps, outline(scores, colours), colours if self.taught_parts else None)
+
+    def _by_patch(self, params: Params, grids: Grids, maps: Maps) -> Maps:
+        if self.second_look:
+            return with_outline(maps, GAIN * self._second_scores(params, grids, maps))
+        return by_patch(maps, self.backbone.spec.grid)
+
+    def _second_scores(self, params: Params, grids: Grids, maps: Maps) -> Float[Array, "batch grid grid"]:
+        if not self.taught_parts:
+            return self.foreground_scores(params, SECOND_PROBE, grids)
+        odds = jnp.log(maps[..., :-1].sum(axis=-1) + 1e-30) - jnp.log(maps[..., -1] + 1e-30)
+        return _SUREST * jnp.tanh(SCORE_PER_LOGIT * odds / _SUREST)
+
+    @property
+    def _merging(self) -> Float[np.ndarray, "channels merged_channels"]:
+        return np.eye(self.num_parts + 1, dtype=np.float32)[np.array([*self.merged, 0]) - 1]
+
+    def _merged(self, maps: Maps) -> Maps:
+        return jnp.matmul(maps, self._merging, precision=FULL) if self.merged else maps
 
     def _colours(self, images: Array) -> Array:
         mean, std = (255 * np.array(x, np.float32) for x in (self.normalisation.mean, self.normalisation.std))
@@ -114,7 +173,7 @@ class Network:
 
     def __call__(self, params: Params, inputs: Inputs, *draws: Array | None) -> Outputs:
         grids = self.grids(params, inputs)
-        return self.outlined(params, inputs, grids, self.apply_head(params, grids.tokens, *draws))
+        return self.finished(params, inputs, grids, self.apply_head(params, grids.tokens, *draws))
 
     def on_pixels(self, params: Params, pixels: Array) -> Outputs:
         """The outputs for pixels from 0 to 255, with any leading axes or none."""
@@ -128,7 +187,8 @@ class Network:
         side = self.backbone.spec.image_size
         variables = jax.jit(lambda key: self.backbone.init(key, jnp.zeros((1, side, side, 3))))(key)
         probes = dict.fromkeys(
-            (FIRST_PROBE, SECOND_PROBE) * self.second_look, jnp.zeros(self.backbone.spec.width + 1)
+            (FIRST_PROBE, SECOND_PROBE)[: 2 - self.taught_parts] * self.second_look,
+            jnp.zeros(self.backbone.spec.width + 1),
         )
         return _flat("backbone", variables) | probes | self.init_head(key)
 
@@ -156,6 +216,12 @@ class Network:
         dtype, is_kernel = jnp.dtype(self.backbone.compute.precision), self.backbone.spec.is_matmul_kernel
         kernels = filter(is_kernel, within("backbone", params))
         return params | {name: params[name].astype(dtype, copy=False) for name in kernels}
+
+
+def by_patch(values: Maps, grid: int) -> Maps:
+    """The means over each patch."""
+    times = values.shape[1] // grid
+    return values.reshape(-1, grid, times, grid, times, values.shape[-1]).mean(axis=(2, 4))
 
 
 def within(scope: str, params: Params) -> Params:

@@ -23,13 +23,13 @@ class Agreement(State):
     def at_keypoints(cls, found: Masks, keypoints: Keypoints, parts: int, valid: Valid) -> Self:
         x, y = jnp.unstack(keypoints[..., :2].astype(jnp.int32).clip(0, found.shape[1] - 1), axis=-1)
         at_points, points = found[jnp.arange(len(found))[:, None], y, x], x.shape[1]
-        counted = (keypoints[..., 2] > 0) & valid[:, None]
-        return cls(_count(jnp.indices(x.shape)[1], at_points, counted, points, parts + 1))
+        visible = jnp.where(keypoints[..., 2] > 0, jnp.arange(points), -1)
+        return cls(count_pairs(visible, at_points, valid, points, parts + 1))
 
     @classmethod
     def on_masks(cls, found: Masks, labels: Masks, parts: int, categories: int, valid: Valid) -> Self:
         """The agreement over every pixel, the background's too."""
-        return cls(count_pixels(labels, found, valid, categories, parts + 1))
+        return cls(count_pairs(labels, found, valid, categories, parts + 1))
 
     def compute(self) -> Scores:
         counts = np.asarray(self.counts)
@@ -43,7 +43,7 @@ class ForegroundIoU(State):
 
     @classmethod
     def of(cls, found: Masks, masks: Bool[Array, "batch size size"], valid: Valid) -> Self:
-        return cls(count_pixels(masks, found > 0, valid, 2, 2))
+        return cls(count_pairs(masks, found > 0, valid, 2, 2))
 
     def compute(self) -> Scores:
         counts = np.asarray(self.counts)
@@ -53,22 +53,15 @@ class ForegroundIoU(State):
         return {name: float(100 * both[side] / either[side]) for name, side in names.items() if either[side]}
 
 
-def count_pixels(
+def count_pairs(
     annotated: Array, found: Array, valid: Valid, rows: int, columns: int
 ) -> Int[Array, "rows columns"]:
-    images = len(valid)
-    return _count(annotated.reshape(images, -1), found.reshape(images, -1), valid[:, None], rows, columns)
-
-
-def _count(
-    annotated: Array, found: Array, counted: Array, rows: int, columns: int
-) -> Int[Array, "rows columns"]:
-    """Counts pairs by a matmul of one-hot codes, which accelerators do far faster than a scatter."""
-    first = (annotated[..., None] == jnp.arange(rows)) & counted[..., None]
-    second = found[..., None] == jnp.arange(columns)
+    """Counts by a matmul of one-hot codes, which accelerators do far faster than a scatter."""
+    first = annotated.reshape(len(valid), -1, 1) == jnp.arange(rows)
+    second = found.reshape(len(valid), -1, 1) == jnp.arange(columns)
     # Exact: the codes are 0 or 1, and float32 sums count up to 2^24, which is more than an image has pixels.
     tables = jnp.einsum("bnr,bnc->brc", first.astype(jnp.float32), second.astype(jnp.float32))
-    return tables.astype(jnp.int32).sum(axis=0)
+    return (tables.astype(jnp.int32) * valid[:, None, None]).sum(axis=0)
 
 
 def _nmi(counts: np.ndarray) -> float:

@@ -1,6 +1,6 @@
 """A metric is a small state: made from one batch on the devices, then merged and computed on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 
 Scores = dict[str, float]
+GROUPS = 10  # that images are dealt into, for the scores' standard errors
 
 
 class State(struct.PyTreeNode):
@@ -25,6 +26,15 @@ def total(batches: Iterable[dict[str, Any]]) -> dict[str, Any]:
         for name, state in jax.tree.map(_widen, jax.device_get(states)).items():
             merged[name] = merged[name].merge(state) if name in merged else state
     return merged
+
+
+def jackknife(without: Callable[[int], Scores], images: int) -> Scores:
+    """Each score's standard error, from the scores with one group of the images left out at a time."""
+    if (groups := min(GROUPS, images)) < 3:
+        return {}
+    rounds = list(map(without, range(groups)))
+    names = [name for name in rounds[0] if all(name in scores for scores in rounds)]
+    return {name: float(np.std([x[name] for x in rounds]) * (groups - 1) ** 0.5) for name in names}
 
 
 def _widen(values: np.ndarray) -> np.ndarray:

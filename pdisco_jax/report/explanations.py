@@ -1,20 +1,21 @@
 """Why a model with prototypes chose a class: "this patch looks like that patch of that training image"."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
-from pdisco_jax.masks.colours import part_colours
+from pdisco_jax.data.colours import part_colours
 from pdisco_jax.methods.head import Head, Outputs
 from pdisco_jax.metrics.activations import REACH, SIDE, peak_of
+from pdisco_jax.report.overlays import INK, font
 from pdisco_jax.weights.exemplars import THUMBNAIL, Exemplars
 
 _CONCEPTS = 5
 _GAP, _LINE = 6, 22
-_INK = (28, 33, 40)
 
 
 class Evidence(NamedTuple):
@@ -23,15 +24,30 @@ class Evidence(NamedTuple):
     label: int
     activations: Float[np.ndarray, "grid grid parts"]
     scores: Float[np.ndarray, " parts"]  # they add up to the logit
+    rival: int  # the true class in a mistake, or else the runner-up
+    leads: Float[np.ndarray, " parts"]  # each part's score less its score for the rival
     concepts: dict[str, float]  # those seen that add most to it
+
+
+def rivalry(outputs: Outputs, truth: int | None) -> tuple[int, Float[np.ndarray, " parts"]]:
+    """One image's rival class, and how much each part adds to the predicted class's lead over it."""
+    order, contributions = (
+        np.argsort(-np.asarray(outputs.logits), kind="stable"),
+        np.asarray(outputs.contributions),
+    )
+    best, second = int(order[0]), int(order[:2][-1])
+    rival = second if truth is None or truth == best else truth
+    return rival, contributions[:, best] - contributions[:, rival]
 
 
 @dataclasses.dataclass(frozen=True)
 class Explainer:
     head: Head
+    part_names: Sequence[str]
+    class_names: Sequence[str]
     exemplars: Exemplars = dataclasses.field(default_factory=dict)
 
-    def evidence(self, outputs: Outputs) -> Evidence | None:
+    def evidence(self, outputs: Outputs, truth: int | None = None) -> Evidence | None:
         """The evidence in one image's outputs, if the head has prototypes."""
         if outputs.activations is None:
             return None
@@ -41,18 +57,24 @@ class Explainer:
             strongest = np.argsort(-added)[:_CONCEPTS]
             concepts = {self.head.concepts[n]: float(added[n]) for n in strongest if added[n] > 0}
         scores = np.array(outputs.contributions[:, label])
-        return Evidence(label, np.array(outputs.activations), scores, concepts)
+        return Evidence(label, np.array(outputs.activations), scores, *rivalry(outputs, truth), concepts)
 
     def picture(self, view: Image.Image, evidence: Evidence) -> Image.Image:
         """A row for each prototype: its training patch, that patch's image, its activation, its score."""
         view, step = view.resize((THUMBNAIL,) * 2, Image.Resampling.BILINEAR), THUMBNAIL + _GAP
         headings = ["Prototype", "Its training image"] * bool(self.exemplars) + ["Activation here"]
         parts, right = len(evidence.scores), len(headings) * step
-        bottom = _LINE + parts * step
-        sheet = Image.new("RGB", (max(right + 64, 380), bottom + _LINE * len(evidence.concepts)), "white")
-        draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+        bottom, names = _LINE + parts * step, self.class_names
+        lines = [
+            f"{names[evidence.label]}, and not {names[evidence.rival]}",
+            f"Decided most by {self.part_names[int(evidence.leads.argmax())]}",
+            *(f"{score:+.2f}  {name}" for name, score in evidence.concepts.items()),
+        ]
+        width = max(right + 130, *(round(font(14).getlength(line)) + _GAP for line in lines))
+        sheet = Image.new("RGB", (width, bottom + _LINE * len(lines)), "white")
+        draw = ImageDraw.Draw(sheet)
         for column, heading in enumerate([*headings, "Score"]):
-            draw.text((column * step, 2), heading, _INK, font)
+            draw.text((column * step, 2), heading, INK, font(14))
 
         for part, colour in enumerate(map(tuple, part_colours(parts).tolist())):
             top = _LINE + part * step
@@ -61,9 +83,11 @@ class Explainer:
                 sheet.paste(source.resize(source.size, Image.Resampling.BICUBIC, box), (0, top))
                 sheet.paste(_framed(source, box, colour), (step, top))
             sheet.paste(_lit(view, evidence.activations[..., part], colour), (right - step, top))
-            draw.text((right, top + THUMBNAIL // 2), f"{evidence.scores[part]:+.2f}", _INK, font, anchor="lm")
-        for line, (name, score) in enumerate(evidence.concepts.items()):
-            draw.text((0, bottom + line * _LINE), f"{score:+.2f}  {name}", _INK, font)
+            score, lead = evidence.scores[part], evidence.leads[part]
+            text = f"{self.part_names[part]}\n{score:+.2f}\n{lead:+.2f} on the rival"
+            draw.multiline_text((right, top + THUMBNAIL // 2), text, INK, font(14), "lm")
+        for row, line in enumerate(lines):
+            draw.text((0, bottom + row * _LINE), line, INK, font(14))
         return sheet
 
 

@@ -1,27 +1,100 @@
 """Parts drawn over their images."""
 
+import contextlib
+import functools
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
+from pdisco_jax.data.colours import part_colours
 from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.lessons import default_name
 from pdisco_jax.data.transforms import View
-from pdisco_jax.masks.colours import part_colours
-from pdisco_jax.masks.pixels import photo_mask
+from pdisco_jax.masks.pixels import fitted, label_places, photo_mask
+from pdisco_jax.runtime.escaping import valid_unicode
 
 TILE = 224
 PICTURED = 8  # images on a contact sheet
+INK = (28, 33, 40)
 _OPACITY = 0.62
+_COLUMNS, _CAPTION = 4, 22
+_FORMATS = {"JPEG": {"quality": 88, "subsampling": 0}, "PNG": {"compress_level": 2}, "WEBP": {"method": 2}}
 
 
 def overlay(image: Image.Image, mask: Image.Image) -> Image.Image:
-    """Tints each part, outlines it, and leaves the background as it is."""
+    """Tints, outlines and numbers each part, and leaves the background as it is."""
     mask = mask.resize(image.size, Image.Resampling.NEAREST)
     grey = image.convert("L").convert("RGB")  # the object's own colours would disguise the parts'
     tinted = Image.blend(grey, mask.convert("RGB"), _OPACITY)
-    return _outlined(Image.composite(tinted, image, Image.fromarray(np.asarray(mask) > 0)), np.asarray(mask))
+    drawn = _outlined(Image.composite(tinted, image, Image.fromarray(np.asarray(mask) > 0)), np.asarray(mask))
+    draw, face = ImageDraw.Draw(drawn), font(_text_size(image))
+    for part, (x, y) in label_places(mask).items():  # so that colour is not the only cue
+        draw.text(
+            (x * image.width, y * image.height),
+            str(part),
+            "white",
+            face,
+            "mm",
+            stroke_width=1,
+            stroke_fill=INK,
+        )
+    return drawn
+
+
+def with_legend(picture: Image.Image, names: Mapping[int, str]) -> Image.Image:
+    """The picture above a key to these parts."""
+    key = legend(names, picture.width, _text_size(picture))
+    sheet = Image.new("RGB", (picture.width, picture.height + key.height))
+    sheet.paste(picture)
+    sheet.paste(key, (0, picture.height))
+    return sheet
+
+
+def legend(names: Mapping[int, str], width: int, size: int) -> Image.Image:
+    """Each part's colour, number and name, in as many lines as the width needs."""
+    labels, places, (x, y) = (
+        [_label(*pair) for pair in names.items()],
+        list[tuple[int, int]](),
+        (size // 2, size // 3),
+    )
+    for label in labels:
+        length = round(font(size).getlength(label)) + 2 * size
+        if places and x + length > width + size // 2:
+            x, y = size // 2, y + size * 3 // 2
+        places.append((x, y))
+        x += length
+    key = Image.new("RGB", (width, (y + size * 3 // 2) * bool(names)), "white")
+    draw = ImageDraw.Draw(key)
+    for part, label, (x, y) in zip(names, labels, places, strict=True):
+        draw.rectangle((x, y + 1, x + size - 2, y + size - 1), tuple(part_colours(part)[-1].tolist()))
+        draw.text((x + size * 5 // 4, y + size // 2), label, INK, font(size), "lm")
+    return key
+
+
+def keyed_overlay(image: Image.Image, mask: Image.Image, part_names: Sequence[str]) -> Image.Image:
+    """An overlay above the legend of the parts that it shows."""
+    present = np.unique(mask.resize(fitted(mask.size, 256), Image.Resampling.NEAREST)).tolist()
+    return with_legend(overlay(image, mask), {n: part_names[n - 1] for n in present if n})
+
+
+@functools.cache
+def font(size: int) -> Any:
+    """Linux's or macOS's usual font, since Pillow's own has no accents."""
+    for name in ("DejaVuSans.ttf", "Arial.ttf"):
+        with contextlib.suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return ImageFont.load_default(size)
+
+
+def _label(number: int, name: str) -> str:
+    return name if name == default_name(number) else f"{number} {valid_unicode(name)}"
+
+
+def _text_size(image: Image.Image) -> int:
+    return min(max(min(image.size) // 30, 11), 18)
 
 
 def spotlight(image: Image.Image, mask: Image.Image, part: int) -> Image.Image:
@@ -49,17 +122,28 @@ def as_tile(square: Image.Image) -> Image.Image:
     return square.resize((TILE, TILE), Image.Resampling.BILINEAR)
 
 
-def contact_sheet(images: Sequence[Image.Image], maps: np.ndarray) -> Image.Image:
+def contact_sheet(images: Sequence[Image.Image], maps: np.ndarray, part_names: Sequence[str]) -> Image.Image:
     """The images' test views in one row, and their overlays beneath."""
     sheet = Image.new("RGB", (len(images) * TILE, 2 * TILE))
     for column, (tile, tile_maps) in enumerate(zip(map(as_tile, images), maps, strict=True)):
         sheet.paste(tile, (column * TILE, 0))
         sheet.paste(overlay(tile, photo_mask(tile_maps, tile.size)), (column * TILE, TILE))
+    return with_legend(sheet, dict(enumerate(part_names, start=1)))
+
+
+def gallery(tiles: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
+    rows = -(-len(tiles) // _COLUMNS)
+    sheet = Image.new("RGB", (_COLUMNS * TILE, rows * (TILE + _CAPTION)), "white")
+    for index, (tile, caption) in enumerate(zip(tiles, captions, strict=True)):
+        card = Image.new("RGB", (TILE - 4, TILE + _CAPTION), "white")
+        card.paste(tile)
+        ImageDraw.Draw(card).text((2, TILE + 2), valid_unicode(caption), INK, font(13))
+        sheet.paste(card, (index % _COLUMNS * TILE, index // _COLUMNS * card.height))
     return sheet
 
 
-def encoded(image: Image.Image, kind: str) -> bytes:
-    options = {"JPEG": {"quality": 88, "subsampling": 0}, "PNG": {"compress_level": 2}}[kind]
+def encoded(image: Image.Image, kind: str, **changes: int) -> bytes:
+    options = _FORMATS[kind] | changes
     image = image.copy()
     image.info.clear()  # Pillow would copy a photo's comment.
     image.save(file := io.BytesIO(), kind, **options)

@@ -1,6 +1,9 @@
 """Keeps a user's text as text in a CSV file, in Markdown and in LaTeX."""
 
+import csv
+import io
 import re
+from collections.abc import Iterable
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -29,6 +32,14 @@ def csv_text(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     text = valid_unicode(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
+    """A table in UTF-8. Give numbers as numbers, since text is escaped."""
+    csv.writer(text := io.StringIO()).writerows(
+        [csv_text(x) if isinstance(x, str) else x for x in row] for row in rows
+    )
+    return text.getvalue().encode()
 
 
 def markdown_text(text: str) -> str:

@@ -10,7 +10,6 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-import filelock
 import platformdirs
 from etils import epath
 
@@ -50,11 +49,8 @@ def is_writable(folder: pathlib.Path) -> bool:
 
 
 @contextlib.contextmanager
-def atomically(destination: epath.Path, locked: bool = False) -> Iterator[epath.Path]:
-    """Yields a local path for a file or folder, which becomes `destination` if the block succeeds.
-
-    `remove_dead_drafts` leaves a `locked` draft alone for as long as its process lives.
-    """
+def atomically(destination: epath.Path) -> Iterator[epath.Path]:
+    """Yields a local path for a file or folder, which becomes `destination` if the block succeeds."""
     if in_bucket(destination):
         with tempfile.TemporaryDirectory() as folder:
             yield (draft := epath.Path(folder) / destination.name)
@@ -62,35 +58,25 @@ def atomically(destination: epath.Path, locked: bool = False) -> Iterator[epath.
         return
     destination.parent.mkdir(parents=True, exist_ok=True)
     draft = destination.parent / f".{destination.name[:48]}.{uuid.uuid4().hex[:8]}.partial"
-    with _lock_on(draft) if locked else contextlib.nullcontext():
-        try:
-            yield draft
-            draft.replace(destination)
-        except OSError as error:
-            if error.errno in WRITE_FAULTS:  # whose message would name the draft, or no file
-                raise OSError(error.errno, error.strerror, str(destination)) from error
-            raise
-        finally:
-            _remove(draft)
+    try:
+        yield draft
+        draft.replace(destination)
+    except OSError as error:
+        if error.errno in WRITE_FAULTS:  # whose message would name the draft, or no file
+            raise OSError(error.errno, error.strerror, str(destination)) from error
+        raise
+    finally:
+        _remove(draft)
+
+
+def is_draft(name: str) -> bool:
+    return bool(re.fullmatch(r"\..+\.[0-9a-f]{8}\.partial", name))
 
 
 def remove_dead_drafts(folder: epath.Path) -> None:
-    """Deletes the drafts that killed processes left in `atomically`."""
-    for draft in [
-        entry for entry in folder.iterdir() if re.fullmatch(r"\..+\.[0-9a-f]{8}\.partial", entry.name)
-    ]:
-        with contextlib.suppress(filelock.Timeout), _lock_on(draft):
-            _remove(draft)
-
-
-@contextlib.contextmanager
-def _lock_on(draft: epath.Path) -> Iterator[None]:
-    lock = draft.with_suffix(".lock")
-    with filelock.FileLock(lock, blocking=False):
-        try:
-            yield
-        finally:
-            lock.unlink(missing_ok=True)
+    """Deletes the drafts that killed processes left, in a folder that no live one writes in."""
+    for draft in [entry for entry in folder.iterdir() if is_draft(entry.name)]:
+        _remove(draft)
 
 
 def _remove(path: epath.Path) -> None:

@@ -29,7 +29,7 @@ class OutputFolder:
 
     def require_replaceable(self, names: Iterable[str]) -> None:
         """Call it before the work, so that a refusal costs nothing."""
-        if foreign := [name for name in names if (self.path / name).exists() and not self._is_ours(name)]:
+        if foreign := [name for name in names if (self.path / name).exists() and not self.is_ours(name)]:
             raise UserError(
                 f"Not replacing {some_of(foreign, 5)} in {self.path}: changed, or not known to be written "
                 f"by this tool. Move or delete that, or choose another {self._flag}."
@@ -50,7 +50,8 @@ class OutputFolder:
         for name in [name for name in names if (self.path / name).is_file() and not self._written]:
             self._record(name, (self.path / name).read_bytes())
 
-    def _is_ours(self, name: str) -> bool:
+    def is_ours(self, name: str) -> bool:
+        """Whether the file is as we wrote it."""
         return (path := self.path / name).is_file() and _hash(name, path.read_bytes()) in self._written
 
     def _record(self, name: str, content: bytes) -> None:

@@ -33,7 +33,7 @@ def follow(config: Config, parent: Model) -> None:
     }
     current, chosen = dict(flatten(config)), config.chosen()
     for key in set(_ARCHITECTURE) & set(chosen) & stored.keys():
-        if current[key] != stored[key]:
+        if current[key] != stored[key] and not (key == "model.num_parts" and config.data.teach):
             raise UserError(f"{key} is {current[key]}, but the model to start from has {stored[key]}.")
     config.adopt({key: x for key, x in stored.items() if key in current and key not in chosen})
 

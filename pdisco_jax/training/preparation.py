@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -16,9 +17,10 @@ from pdisco_jax.inference.encoder import Encoder, Encoding, trace_extras
 from pdisco_jax.inference.evaluation import needs_noise
 from pdisco_jax.inference.feature_cache import FeatureCache
 from pdisco_jax.methods.base import Method
-from pdisco_jax.methods.network import within
+from pdisco_jax.methods.network import SECOND_PROBE, within
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.rng import random_key
+from pdisco_jax.training import teaching
 from pdisco_jax.training.fine_tuning import inherited_head
 from pdisco_jax.training.sampling import Survey
 from pdisco_jax.weights.model import Model
@@ -36,25 +38,39 @@ def prepare(
 ) -> tuple[Dataset, Params, Callable[[Batch], Batch]]:
     """The data with any cached features, the initial parameters, and what recomputes uncached ones."""
     config, plain = method.config, Encoding(method.network.view)
-    encoder = functools.cache(functools.partial(Encoder, method, backbones, mesh))
+    cache = functools.cache(
+        lambda: FeatureCache(Encoder(method, backbones, mesh), 1e9 * config.data.cache_gb)
+    )
     probes = within("foreground", parent.params) if parent else {}
-    survey = functools.cache(lambda: Survey(method.network, encoder(), backbones, probes))
+    survey = functools.cache(lambda: Survey(method.network, cache(), backbones, probes))
     if method.network.second_look:  # It depends on no seed and no step, so a resumed run finds it again.
-        dataset = survey().first_look(dataset)
+        survey().first_look(dataset.train)
+        if dataset.lessons:
+            teaching.teach_first_look(survey(), dataset)
+        located: Any = {split: survey().located(getattr(dataset, split), split) for split in SPLITS}
+        dataset = dataclasses.replace(dataset, **located)
     if views := _cached_views(method, backbones):
-        dataset = _with_features(dataset, FeatureCache(encoder(), 1e9 * config.data.cache_gb), plain, views)
-    if method.network.second_look:
+        dataset = _with_features(dataset, cache(), plain, views)
+    if method.network.taught_parts:
+        survey().probes.pop(SECOND_PROBE, None)
+    elif method.network.second_look:
         survey().second_look(dataset.train)
-        backbones = backbones | survey().probes
+        if dataset.lessons:
+            teaching.teach_outline(survey(), dataset)
 
     def sample() -> Sample:
         return survey().sample(dataset.train)
 
     key = random_key(config.seed, "head")
     is_known = resuming or (parent and jax.eval_shape(method.init, key).keys() <= parent.params.keys())
-    head = hosts.from_leader(jax.device_get(method.init(key, None if is_known else sample)))
-    recompute = functools.partial(encoder().recompute, extras=views.extras) if views else dict
-    return dataset, backbones | (inherited_head(parent, method, head) if parent else head), recompute
+    head = jax.device_get(method.init(key, None if is_known or dataset.taught_parts else sample))
+    if dataset.taught_parts:  # The classifier then starts afresh, since what it reads has changed.
+        head |= method.taught_head(teaching.taught_parts(survey(), dataset, method.network, parent))
+    elif parent:
+        head = inherited_head(parent, method, head)
+    fitted = hosts.from_leader(head | (survey().probes if method.network.second_look else {}))
+    recompute = functools.partial(cache().encoder.recompute, extras=views.extras) if views else dict
+    return dataset, backbones | jax.device_get(fitted), recompute
 
 
 def _cached_views(method: Method, backbones: Params) -> Encoding | None:

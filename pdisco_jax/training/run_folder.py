@@ -26,8 +26,8 @@ from pdisco_jax.weights.model import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, is
 
 log = logging.getLogger(__name__)
 
-PICTURE_FILE = "parts.png"
-_RESULTS = (METRICS_FILE, REPORT_FILE, PICTURE_FILE, EXEMPLARS_FILE)
+PICTURE_FILE, SUGGESTIONS_FILE = "parts.png", "to_correct.csv"
+_RESULTS = (METRICS_FILE, REPORT_FILE, PICTURE_FILE, SUGGESTIONS_FILE, EXEMPLARS_FILE)
 _IMAGES_FILE = "training_images.json"
 _LOG_NAME = re.compile(r".*(\.(log|out|err)|log.*\.txt)|std(out|err)|log", re.I)  # a shell makes these first
 # The settings in which bundled recipes differ from those of format 1.

@@ -1,21 +1,22 @@
 """Reads a training set's features for what is found before any step: the foreground and the first parts."""
 
 import dataclasses
+import hashlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from pdisco_jax.backbones.base import Params
-from pdisco_jax.data.dataset import SPLITS, Dataset, Example, across_classes
+from pdisco_jax.data.dataset import Example, across_classes
+from pdisco_jax.data.scans import scan
 from pdisco_jax.discovery import foreground
 from pdisco_jax.discovery.foreground import Probe
 from pdisco_jax.discovery.sample import MAX_IMAGES, Sample
-from pdisco_jax.inference.encoder import Encoder, Encoding
+from pdisco_jax.inference.encoder import Encoding
 from pdisco_jax.inference.feature_cache import FeatureCache
 from pdisco_jax.masks.regions import region_among, tiles_of
 from pdisco_jax.methods.network import FIRST_PROBE, SECOND_PROBE, Network
@@ -31,48 +32,69 @@ _FIRST_LOOK, _SECOND_LOOK = (5, 0.45), (6, 0.55)
 
 
 class Survey:
-    def __init__(self, network: Network, encoder: Encoder, backbone: Params, probes: Params) -> None:
+    def __init__(self, network: Network, cache: FeatureCache, backbone: Params, probes: Params) -> None:
         """`probes` are a trained model's, if the run starts from one. Otherwise they are fitted."""
         if not network.backbone.spec.has_class_token:
             raise UserError(
                 "model.start=clustered and model.second_look need a ViT as model.backbone. "
                 "With a ResNet, set them to random and false."
             )
-        self._network, self._encoder, self._backbone, self.probes = network, encoder, backbone, dict(probes)
+        self._network, self._cache, self._backbone, self.probes = network, cache, backbone, dict(probes)
         self._plain, self._count = (
             Encoding(network.view),
             max(_PROBE_PATCHES // network.backbone.spec.grid**2, 64),
         )
+        self._tiles: dict[tuple[int, ...], list[list[Example]]] = {}
         self._frozen_tokens = jax.jit(lambda params, inputs: network.grids(params, inputs).frozen)
 
-    def first_look(self, dataset: Dataset) -> Dataset:
-        """The data with each object's region."""
-        cache = FeatureCache(self._encoder, memory_bytes=0)  # These features are read once or twice.
-        tiles = {split: self._tiles(getattr(dataset, split), split, cache) for split in SPLITS}
-        if FIRST_PROBE not in self.probes:
-            chosen = across_classes([tile for photo in tiles["train"] for tile in photo], self._count)
+    def first_look(self, train: Sequence[Example]) -> None:
+        """Fits the probe for whole photos."""
+
+        def fit() -> Probe:
             log.info("Learning the foreground from %d images.", len(chosen))
-            sample = Sample.of(self._records(chosen), with_colours=True)
+            sample = self.features_of(chosen)
             rough = foreground.rough_probe(sample, [tile.region for tile in chosen if tile.region])
-            probe = self._fit(FIRST_PROBE, sample, rough, *_FIRST_LOOK)
-            if doubt := foreground.find_doubt(sample, probe):
-                log.warning("The foreground is doubtful: it %s. Look at the report's pictures.", doubt)
+            probe = foreground.refined_probe(sample, rough, *_FIRST_LOOK)
+            return np.append(probe, foreground.DOUBTS.index(foreground.find_doubt(sample, probe)))
 
-        def located(split: str) -> Iterator[Example]:
-            records = self._records([tile for photo in tiles[split] for tile in photo])
-            scores = (foreground.scores_of(self.probes[FIRST_PROBE], x["tokens"]) for x in records)
-            for example, own in zip(getattr(dataset, split), tiles[split], strict=True):
-                regions, grids = [x.region for x in own if x.region], list(itertools.islice(scores, len(own)))
-                yield dataclasses.replace(example, region=region_among(regions, grids))
-
-        splits: Any = {split: list(located(split)) for split in SPLITS}
-        return dataclasses.replace(dataset, **splits)
+        if FIRST_PROBE not in self.probes:
+            chosen = self.spread([tile for photo in self.tiles(train, "train") for tile in photo])
+            fitted = self._remembered(fit, chosen)
+            self.probes[FIRST_PROBE] = fitted[:-1]
+            if doubt := foreground.DOUBTS[int(fitted[-1])]:
+                log.warning(
+                    "The foreground is doubtful: it %s. Look at the report, and correct it with --teach.",
+                    doubt,
+                )
 
     def second_look(self, train: Sequence[Example]) -> None:
         """Fits the probe for the objects' crops."""
+
+        def fit() -> Probe:
+            return foreground.refined_probe(self.features_of(chosen), first, *_SECOND_LOOK)
+
         if SECOND_PROBE not in self.probes:
-            sample = Sample.of(self._records(across_classes(train, self._count)), with_colours=True)
-            self._fit(SECOND_PROBE, sample, self.probes[FIRST_PROBE], *_SECOND_LOOK)
+            chosen, first = self.spread(train), self.probes[FIRST_PROBE]
+            self.probes[SECOND_PROBE] = self._remembered(fit, chosen, first.tobytes())
+
+    def located(self, examples: Sequence[Example], split: str) -> list[Example]:
+        """The examples with their objects' regions."""
+        tiles = self.tiles(examples, split)
+        records = self._records([tile for photo in tiles for tile in photo])
+        scores = (foreground.scores_of(self.probes[FIRST_PROBE], x["tokens"]) for x in records)
+        regions = (
+            region_among([x.region for x in own if x.region], list(itertools.islice(scores, len(own))))
+            for own in tiles
+        )
+        return [dataclasses.replace(x, region=y) for x, y in zip(examples, regions, strict=True)]
+
+    def spread(self, examples: Sequence[Example], count: int = 0) -> list[Example]:
+        """As many as a probe is fitted on, or fewer."""
+        return across_classes(examples, min(count or self._count, self._count))
+
+    def features_of(self, examples: Sequence[Example], flipped: bool = False) -> Sample:
+        """Every patch of these examples, with its colours."""
+        return Sample.of(self._records(examples, flipped), with_colours=True)
 
     def sample(self, train: Sequence[Example]) -> Sample:
         """A sample to find parts in, with its foreground and the effect of a flip."""
@@ -82,12 +104,8 @@ class Survey:
         probe = self.probes[SECOND_PROBE] if self._network.second_look else foreground.rough_probe(sample)
 
         few = across_classes(chosen, _FLIPPED)
-        flipped = Encoding(dataclasses.replace(self._network.view, flipped=True))
-        twins = FeatureCache(self._encoder, 0).attach(
-            [_uncached(x) for x in few], "plain", flipped, "flipped images"
-        )
         mirror = np.zeros((sample.tokens.shape[-1],) * 2)
-        for record, twin in zip(self._records(few), self._records(twins, flipped), strict=True):
+        for record, twin in zip(self._records(few), self._records(few, flipped=True), strict=True):
             tokens = record["tokens"].astype(np.float32)
             differences = (tokens - twin["tokens"][:, ::-1])[foreground.scores_of(probe, tokens) > 0]
             mirror += differences.T @ differences
@@ -95,30 +113,39 @@ class Survey:
         labels = np.array([example.label or 0 for example in chosen])
         return dataclasses.replace(sample, labels=labels, foreground=mask, mirror=mirror)
 
-    def _fit(self, name: str, sample: Sample, start: Probe, rounds: int, cut: float) -> Probe:
-        self.probes[name] = np.asarray(
-            hosts.from_leader(foreground.refined_probe(sample, start, rounds, cut))
-        )
-        return self.probes[name]
-
-    def _tiles(self, examples: Sequence[Example], split: str, cache: FeatureCache) -> list[list[Example]]:
+    def tiles(self, examples: Sequence[Example], split: str) -> list[list[Example]]:
         """What the first look sees of each photo, with its features."""
-        with ThreadPoolExecutor() as pool:
-            regions = list(pool.map(lambda example: tiles_of(example.image.size()), examples))
-        tiles = [
-            dataclasses.replace(x, region=y) for x, own in zip(examples, regions, strict=True) for y in own
-        ]
-        cached = iter(cache.attach(tiles, "plain", self._plain, f"whole {split} photos"))
-        return [list(itertools.islice(cached, len(own))) for own in regions]
+        if (key := tuple(id(example.image) for example in examples)) not in self._tiles:
+            regions = [tiles_of(tuple(size)) for size in scan([x.image for x in examples])["size"].tolist()]
+            tiles = [
+                dataclasses.replace(x, region=y, cached={})
+                for x, own in zip(examples, regions, strict=True)
+                for y in own
+            ]
+            cached = iter(
+                self._cache.attach(tiles, "plain", self._plain, f"whole {split} photos", in_memory=False)
+            )
+            self._tiles[key] = [list(itertools.islice(cached, len(own))) for own in regions]
+        return self._tiles[key]
 
-    def _records(self, examples: Sequence[Example], encoding: Encoding | None = None) -> Iterator[Any]:
+    def _remembered(self, fit: Callable[[], Probe], examples: Sequence[Example], start: bytes = b"") -> Probe:
+        keys = "".join(self._cache.encoder.keys(self._plain, examples))
+        key = hashlib.sha256(f"{foreground.VERSION}{keys}".encode() + start).hexdigest()
+        return self._cache.remembered(key, lambda: np.asarray(hosts.from_leader(fit()), np.float32))
+
+    def _records(self, examples: Sequence[Example], flipped: bool = False) -> Iterator[Any]:
         """Each example's features, with the tokens that a record cut before an inserted block lacks."""
-        cached = [read for example in examples for read in example.cached.get("plain", ())]
-        is_whole = len(cached) == len(examples)
+        encoding = Encoding(dataclasses.replace(self._network.view, flipped=flipped))
+        if flipped or not all("plain" in example.cached for example in examples):
+            bare = [dataclasses.replace(example, cached={}) for example in examples]
+            examples = self._cache.attach(
+                bare, "plain", encoding, "flipped " * flipped + "sample", in_memory=False
+            )
+        is_cached = all(example.cached for example in examples)
         records = (
-            (read() for read in cached)
-            if is_whole
-            else self._encoder.encode(encoding or self._plain, examples)
+            (example.cached["plain"][0]() for example in examples)
+            if is_cached
+            else (views[0] for views in self._cache.encoder.encode(encoding, examples))
         )
         if not self._network.backbone.spec.inserted:
             yield from records
@@ -129,7 +156,3 @@ class Survey:
             yield {name: record[name] for name in record.dtype.names or ()} | {
                 "tokens": np.asarray(tokens)[0]
             }
-
-
-def _uncached(example: Example) -> Example:
-    return dataclasses.replace(example, cached={})

@@ -66,6 +66,10 @@ def _resized(weights: Model | Backbone, image_size: int) -> Model | Backbone:
 
 
 def _write_for_the_authors(model: Model, destination: epath.Path) -> None:
+    if model.merged:
+        raise UserError(
+            "The authors' model cannot merge or drop parts. Convert the model that this was edited from."
+        )
     if type(model.head) is PartHead:  # a subclass may hold more than the authors' layout can
         _write_state_dict(authors.to_torch(model), destination)
         log.info("In the authors' code, build the model with %s.", authors.flags(model))

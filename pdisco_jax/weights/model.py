@@ -11,17 +11,20 @@ from etils import epath
 from pdisco_jax.backbones.base import Params, Spec
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.config.registry import import_method, stored_method
+from pdisco_jax.data.lessons import default_name
 from pdisco_jax.data.transforms import Normalisation
 from pdisco_jax.methods.head import Head
 from pdisco_jax.methods.network import Network, within
+from pdisco_jax.metrics.trust import Trust
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import atomically, read_json, write_json
 from pdisco_jax.weights.backbone import Backbone, family_of
 from pdisco_jax.weights.exemplars import Exemplars, read_exemplars
 from pdisco_jax.weights.tensors import WEIGHTS_FILE, read_tensors, write_tensors
 
-FORMAT_VERSION = 3  # 1 had no second look, and 2 no perceptual hashes
+FORMAT_VERSION = 3  # 1 had no second look, and 2 no perceptual hashes, part names or flags
 _JSON_TYPES: dict[Any, tuple[type, ...]] = {int: (int,), float: (int, float), bool: (bool,), str: (str,)}
+_REFERENCES = "trust/references"
 CONFIG_FILE = "config.json"
 MODEL_FOLDER, METRICS_FILE = "model", "metrics.json"  # inside a run
 
@@ -38,11 +41,26 @@ class Model:
     exemplars: Exemplars = dataclasses.field(default_factory=dict, repr=False)
     trained_on: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)  # see `scans.marks_of`
     second_look: bool = False
+    taught_parts: bool = False
+    merged: tuple[int, ...] = ()  # as in `Network`
+    given_names: tuple[str, ...] = ()  # of the parts, or "" for one that has none
+    trust: Trust = dataclasses.field(default_factory=Trust)
 
     def network(self, compute: Compute) -> Network:
         return Network(
-            self.backbone.module(compute), self.head, self.normalisation, self.framing, self.second_look
+            self.backbone.module(compute),
+            self.head,
+            self.normalisation,
+            self.framing,
+            self.second_look,
+            self.taught_parts,
+            self.merged,
         )
+
+    @property
+    def part_names(self) -> tuple[str, ...]:
+        names = self.given_names or ("",) * max(self.merged, default=self.head.num_parts)
+        return tuple(name or default_name(number) for number, name in enumerate(names, start=1))
 
     @property
     def classifies(self) -> bool:
@@ -77,10 +95,13 @@ def save_model(model: Model, folder: epath.Path) -> None:
             **dataclasses.asdict(model.normalisation),
         },
         "class_names": model.class_names,
+        "parts": {"names": model.given_names, "merged": model.merged, "taught": model.taught_parts},
+        "trust": {name: x for name, x in vars(model.trust).items() if name != "references"},
         "trained_on": " ".join(sorted(model.trained_on)),
     }
+    references = {} if model.trust.references is None else {_REFERENCES: model.trust.references}
     with atomically(folder) as draft:
-        write_tensors(draft / WEIGHTS_FILE, model.params)
+        write_tensors(draft / WEIGHTS_FILE, model.params | references)
         write_json(draft / CONFIG_FILE, description)
 
 
@@ -92,11 +113,12 @@ def read_model(folder: epath.Path, method: str | None = None, params: Params | N
         preprocessing, names = description["preprocessing"], description["class_names"]
         name = description["method"]
         owner = import_method(method) if method and ":" in name else stored_method(name)
+        params, parts = params or read_tensors(folder / WEIGHTS_FILE), description.get("parts", {})
         model = Model(
             name,
             family_of(backbone.pop("kind")).SPEC(**backbone),
             owner.head_type(**_hashable(description["head"])),
-            params or read_tensors(folder / WEIGHTS_FILE),
+            {key: x for key, x in params.items() if key != _REFERENCES},
             names and tuple(names),
             Normalisation(tuple(preprocessing["mean"]), tuple(preprocessing["std"])),
             preprocessing.get("framing", "centre"),
@@ -104,6 +126,10 @@ def read_model(folder: epath.Path, method: str | None = None, params: Params | N
             read_exemplars(folder) or (read_exemplars(folder.parent) if folder.name == MODEL_FOLDER else {}),
             frozenset(description["trained_on"].split()),
             preprocessing.get("second_look", False),
+            parts.get("taught", False),
+            tuple(parts.get("merged", ())),
+            tuple(parts.get("names", ())),
+            Trust(**description.get("trust", {}), references=params.get(_REFERENCES)),
         )
         shapes = _checked_shapes(model)
     except UserError:
@@ -121,7 +147,7 @@ def read_model(folder: epath.Path, method: str | None = None, params: Params | N
 def _checked_shapes(model: Model) -> dict[str, tuple[int, ...]]:
     """The shapes of the parameters, once the values that tracing would let pass are checked."""
     head, (mean, std) = model.head, np.array(dataclasses.astuple(model.normalisation), float).reshape(2, 3)
-    for owner in (head, model.backbone):
+    for owner in (head, model.backbone, model.trust):
         for field in dataclasses.fields(owner):  # type: ignore[arg-type]
             kinds = _JSON_TYPES.get(field.type)
             if kinds and field.name != "name" and type(value := getattr(owner, field.name)) not in kinds:
@@ -135,7 +161,10 @@ def _checked_shapes(model: Model) -> dict[str, tuple[int, ...]]:
         raise ValueError("the temperature, the enlargement and std must be above 0")
     if model.class_names and model.classifies and len(model.class_names) != head.num_classes:
         raise ValueError(f"it names {len(model.class_names)} classes, and has {head.num_classes}")
-    return model.network(Compute()).shapes()
+    network = model.network(Compute())
+    if len(model.part_names) != network.num_parts or len(model.merged) not in (0, head.num_parts):
+        raise ValueError(f"its `parts` are not the {head.num_parts} of its head")
+    return network.shapes()
 
 
 def _hashable(fields: dict[str, Any]) -> dict[str, Any]:

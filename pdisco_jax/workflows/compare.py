@@ -72,13 +72,28 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
             "least_usage": 100 * float(usage.min()),
         }
         masks = [photo_mask(maps[index], (overlays.TILE,) * 2) for index in pictured]
-        runs.append({"scores": scores, "masks": masks, "report": f"{folder.name}/{REPORT_FILE}"})
+        runs.append(
+            {
+                "scores": scores,
+                "masks": masks,
+                "part_names": model.part_names,
+                "report": f"{folder.name}/{REPORT_FILE}",
+            }
+        )
 
     table = [run["scores"] for run in runs]
     out.write(_TABLE_FILE, json_bytes(table))
     tiles = [overlays.as_tile(Image.fromarray(images[index])) for index in pictured]
     values = {"runs": runs, "tiles": tiles, "images": len(images), "split": split}
-    out.write(REPORT_FILE, render_page("comparison.html", 0, title=f"{workdir.name}: choosing K", **values))
+    out.write(
+        REPORT_FILE,
+        render_page(
+            "comparison.html",
+            max(len(x["part_names"]) for x in runs),
+            title=f"{workdir.name}: choosing K",
+            **values,
+        ),
+    )
     log.info("The comparison is in %s.", workdir / REPORT_FILE)
     return table
 

@@ -121,6 +121,7 @@ class Scorer:
 
     def scores(self, findings: Findings | None = None) -> dict[str, Any]:
         evaluator, predicted = Evaluator(self.forward, self.dataset), list[int]()
+        self.errors = evaluator.errors
 
         def watch(outputs: Outputs) -> None:
             predicted.extend(() if outputs.logits is None else outputs.logits.argmax(axis=-1))
@@ -157,11 +158,17 @@ def report(sources: Sequence[str], data: Any, out: str, **options: Any) -> None:
         folder.write(name, _side_by_side(Scorer(x, dataset, left_out=seen, **options) for x in sources))
         return
     scorer, run = Scorer(sources[0], dataset, **options), run_folder.run_behind(as_path(sources[0]))
-    findings = Findings(scorer.examples, scorer.model.explainer, scorer.model.stored.framing)
-    page = render_report(
-        run or as_path(sources[0]), scorer.scores(findings), findings, scorer.dataset.class_names
+    scores, source = (
+        scorer.scores(findings := findings_for(scorer.model, scorer.examples)),
+        as_path(sources[0]),
     )
-    folder.write(name, page)
+    if scorer.model.stored.second_look:
+        findings.suggest()
+    folder.write(name, render_report(source, run or source, scores, scorer.errors, findings))
+
+
+def findings_for(model: Predictor, examples: Sequence[Example]) -> Findings:
+    return Findings(examples, model.explainer, model.stored.trust, model.network.view)
 
 
 def _side_by_side(scorers: Iterable[Scorer]) -> bytes:
@@ -174,6 +181,12 @@ def _side_by_side(scorers: Iterable[Scorer]) -> bytes:
         model = {"name": scorer.model.source, "method": scorer.model.stored.method, "scores": scorer.scores()}
         tiles = [overlays.tile_of(example, scorer.model.stored.framing) for example in chosen]
         masks = [photo_mask(x, (overlays.TILE,) * 2) for x in maps]
-        models.append(model | {"num_parts": scorer.model.num_parts, "tiles": tiles, "masks": masks})
+        models.append(model | {"part_names": scorer.model.part_names, "tiles": tiles, "masks": masks})
     keys = [key for key in TITLES if key != "map_entropy" and any(key in model["scores"] for model in models)]
-    return render_page("models.html", 0, title=f"{len(models)} models side by side", models=models, keys=keys)
+    return render_page(
+        "models.html",
+        max(len(x["part_names"]) for x in models),
+        title=f"{len(models)} models side by side",
+        models=models,
+        keys=keys,
+    )

@@ -1,9 +1,11 @@
-"""Predicts for files and folders, and writes a table, overlays and masks."""
+"""Predicts for files and folders, and writes a table, overlays, masks and COCO annotations."""
 
-import csv
-import io
+import decimal
+import json
 import logging
+import math
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,16 +13,19 @@ from typing import Any
 import numpy as np
 from etils import epath
 from PIL import Image
-from scipy.special import softmax
 from threadpoolctl import threadpool_limits
 
+from pdisco_jax.data.images import THREADS
+from pdisco_jax.data.label_tables import LabelTable
+from pdisco_jax.data.lessons import COCO_FILE
 from pdisco_jax.data.listing import files_under, photos_among
+from pdisco_jax.data.polygons import run_lengths
 from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
-from pdisco_jax.masks.pixels import FINEST, fitted
+from pdisco_jax.masks.measures import Measures
 from pdisco_jax.report import overlays
 from pdisco_jax.report.explanations import Evidence
-from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.runtime.escaping import csv_text
+from pdisco_jax.runtime.errors import UserError, some_of
+from pdisco_jax.runtime.escaping import csv_bytes, valid_unicode
 from pdisco_jax.runtime.files import as_path, is_output, mark_as_output, refuse_existing
 from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.runtime.progress import prefetch, progress_bar
@@ -29,6 +34,7 @@ log = logging.getLogger(__name__)
 
 TABLE_FILE = "predictions.csv"
 _PART_COLUMNS = ("presence", "x", "y", "area", "logit", "share")
+_MEASURE_COLUMNS = ("name", "pixels", "colour")
 
 
 def find_photos(sources: Sequence[str]) -> dict[epath.Path, str]:
@@ -45,67 +51,127 @@ def find_photos(sources: Sequence[str]) -> dict[epath.Path, str]:
     return {path: os.path.relpath(place, shared) for place, path in places.items()}
 
 
+def refuse_unread(unread: Sequence[epath.Path], total: int) -> None:
+    if unread:
+        raise UserError(f"{len(unread)} of {total} photos could not be read: {some_of(map(str, unread), 3)}.")
+
+
 # NumPy's idle BLAS threads spin, which takes cores from the model.
 @threadpool_limits.wrap(1, "blas")
 def predict_files(
-    model: Predictor, photos: dict[epath.Path, str], out: epath.Path, pictures: bool = True
+    model: Predictor,
+    photos: dict[epath.Path, str],
+    out: epath.Path,
+    pictures: bool = True,
+    tables: Sequence[epath.PathLike] = (),
 ) -> list[epath.Path]:
-    """Returns the photos that could not be read, after finishing the others."""
-    kinds = ["overlay", "mask", *["explanation"] * model.explainer.head.parts_per_class]
+    """Returns the photos that could not be read, after finishing the others. `tables` lend their columns."""
+    kinds = ["overlay", "mask", *["explanation"] * model.stored.head.parts_per_class]
     folders = [out / f"{kind}s" for kind in kinds if pictures]
     refuse_existing(*(folder for folder in folders if not is_output(folder)))
-    target = OutputFolder(out)
-    target.require_replaceable(
-        [TABLE_FILE, *(_file_of(x, y) for x in kinds * pictures for y in photos.values())]
+    target, files = OutputFolder(out), [_file_of(x, y) for x in kinds for y in photos.values()]
+    target.require_replaceable([TABLE_FILE, *[COCO_FILE, *files] * pictures])
+    lent = (
+        LabelTable.read(tables, list(map(os.path.abspath, photos)))
+        if tables
+        else LabelTable("", [None] * len(photos), [])
     )
     for folder in folders:
         mark_as_output(folder)
-    unread = []
+    unread, lent_headings = [], lent.headings
 
-    def row(path: epath.Path, photo: PhotoOutputs | UserError) -> list[Any] | None:
+    def finish(path: epath.Path, photo: PhotoOutputs | UserError, own: Any) -> tuple[list[Any], Any] | None:
         if isinstance(photo, UserError):
             log.error("%s", photo)
             unread.append(path)
             return None
-        maps, evidence = photo.windows.join(photo.maps), model.explainer.evidence(photo.outputs)
-        mask = photo.mask()
+        (mask, measures), evidence = photo.measured(), model.explainer.evidence(photo.outputs)
         files = _pictures(model, photo, mask, evidence, photos[path]) if pictures else {}
         for relative, content in files.items():
             target.write(relative, content)
-        concepts = [csv_text("; ".join(evidence.concepts))] if evidence and model.concept_names else []
-        described = _describe(model, photo, maps, mask)
-        return [csv_text(str(path)), *described, *concepts, *map(csv_text, files or [""] * len(kinds))]
+        concepts = ["; ".join(evidence.concepts)] if evidence and model.concept_names else []
+        row = [str(path), *_scores(model, photo, measures), *concepts, *(files or [""] * len(kinds))]
+        row += [" ".join(model.flags_of(photo)), *_measures(model, measures)]
+        row += [_as_given((own or {}).get(heading, "")) for heading in lent_headings]
+        return row, (photos[path], mask.size, run_lengths(np.asarray(mask))) if pictures else None
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        table = csv.writer(text := io.StringIO())
-        parts = [f"part{n}_{column}" for n in range(1, model.num_parts + 1) for column in _PART_COLUMNS]
-        concepts = ["concepts"] * bool(model.concept_names)
-        table.writerow(["path", "label", "probability", *parts, *concepts, *kinds])
-        outputs = zip(photos, model.stream(photos, whole=True), strict=True)
-        rows = prefetch((pool.submit(row, *pair) for pair in outputs), os.cpu_count() or 1)
-        for future in progress_bar(rows, "Predicting", len(photos), "photo"):
-            if cells := future.result():
-                table.writerow(cells)
-    target.write(TABLE_FILE, text.getvalue().encode())
+    with ThreadPoolExecutor(THREADS) as pool:
+        outputs = zip(photos, model.stream(photos, whole=True), lent.rows, strict=True)
+        started = prefetch((pool.submit(finish, *each) for each in outputs), THREADS)
+        done = [
+            x
+            for future in progress_bar(started, "Predicting", len(photos), "photo")
+            if (x := future.result())
+        ]
+    if pictures:
+        target.write(COCO_FILE, _coco([drawn for _, drawn in done], model.part_names))
+    headings = [
+        "path",
+        "label",
+        "probability",
+        *_by_part(_PART_COLUMNS, model),
+        *["concepts"] * bool(model.concept_names),
+    ]
+    headings += [*kinds, "flags", *_by_part(_MEASURE_COLUMNS, model)]
+    flagged = sum(bool(row[headings.index("flags")]) for row, _ in done)
+    headings += [f"given_{x}" if x.casefold() in headings else x for x in lent_headings]
+    target.write(TABLE_FILE, csv_bytes([headings, *(row for row, _ in done)]))
+    if flagged:
+        log.warning("%d of %d photos are flagged. See the table's `flags` column.", flagged, len(done))
     return unread
 
 
-def _describe(model: Predictor, photo: PhotoOutputs, maps: np.ndarray, mask: Image.Image) -> list[str]:
-    """The label, its probability, and each part's columns."""
+def _by_part(columns: Sequence[str], model: Predictor) -> list[str]:
+    return [f"part{n}_{column}" for n in range(1, model.num_parts + 1) for column in columns]
+
+
+def _scores(model: Predictor, photo: PhotoOutputs, measures: Measures) -> list[Any]:
+    """The label, its probability, and each part's `_PART_COLUMNS`."""
     label, probability, scores = "", np.nan, [np.full(model.num_parts, np.nan)] * 2
     if photo.outputs.logits is not None:
         contributions = np.asarray(photo.outputs.contributions)
         best = (logits := contributions.sum(axis=0)).argmax()
         # A softmax ignores what all classes share, so a part's share is of the lead over the mean class.
         leads = contributions[:, best] - contributions.mean(axis=1)
-        label, probability = model.class_names[best], softmax(logits)[best]
+        label, probability = model.class_names[best], model.stored.trust.probabilities(logits)[best]
         scores = [contributions[:, best], leads / (leads.sum() or 1)]
+    presence, areas = (
+        photo.windows.join(photo.maps)[..., :-1].max(axis=(0, 1)),
+        measures.pixels / math.prod(photo.windows.size),
+    )
+    columns = np.column_stack([presence, measures.centroids, areas, *scores])
+    return [label, *(None if np.isnan(x) else float(f"{x:.6g}") for x in (probability, *columns.ravel()))]
 
-    width, height = photo.windows.size
-    small = mask.resize(fitted(mask.size, FINEST), Image.Resampling.NEAREST)
-    x, y, areas = _centroids_and_areas(np.asarray(small), model.num_parts)
-    columns = np.column_stack([maps[..., :-1].max(axis=(0, 1)), x * width, y * height, areas, *scores])
-    return [csv_text(label), *("" if np.isnan(x) else f"{x:.6g}" for x in (probability, *columns.ravel()))]
+
+def _measures(model: Predictor, measures: Measures) -> list[Any]:
+    colours = [
+        "" if np.isnan(x).any() else "#" + bytes(x.round().astype(np.uint8)).hex() for x in measures.colours
+    ]
+    return [
+        cell
+        for part in zip(model.part_names, measures.pixels.tolist(), colours, strict=True)
+        for cell in part
+    ]
+
+
+def _as_given(cell: str) -> Any:
+    """A negative number stays a number, and is not escaped as a formula would be."""
+    return decimal.Decimal(cell) if re.fullmatch(r"-\d+(\.\d+)?", cell) else cell
+
+
+def _coco(photos: Sequence[Any], part_names: Sequence[str]) -> bytes:
+    images, annotations = [], list[dict[str, Any]]()
+    for number, (name, (width, height), parts) in enumerate(photos, start=1):
+        images.append({"id": number, "file_name": valid_unicode(name), "width": width, "height": height})
+        for part, shape in parts.items():
+            annotations.append(
+                {"id": len(annotations) + 1, "image_id": number, "category_id": part, "iscrowd": 0, **shape}
+            )
+    categories = [{"id": n, "name": name, "supercategory": ""} for n, name in enumerate(part_names, start=1)]
+    about = {"info": {"description": "Parts found by pdisco_jax"}, "licenses": []}
+    return json.dumps(
+        about | {"categories": categories, "images": images, "annotations": annotations}
+    ).encode()
 
 
 def _file_of(kind: str, photo: str) -> str:
@@ -116,22 +182,10 @@ def _file_of(kind: str, photo: str) -> str:
 def _pictures(
     model: Predictor, photo: PhotoOutputs, mask: Image.Image, evidence: Evidence | None, name: str
 ) -> dict[str, bytes]:
-    overlay = overlays.encoded(overlays.overlay(photo.windows.image, mask), "JPEG")
+    overlay = overlays.encoded(overlays.keyed_overlay(photo.windows.image, mask, model.part_names), "JPEG")
     whole = overlays.encoded(mask, "PNG")
     files = {_file_of("overlay", name): overlay, _file_of("mask", name): whole}
     if evidence:
         picture = model.explainer.picture(Image.fromarray(photo.windows.squares[0]), evidence)
         files[_file_of("explanation", name)] = overlays.encoded(picture, "JPEG")
     return files
-
-
-def _centroids_and_areas(numbers: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As shares of the width, the height and the area. An absent part's centroid is NaN."""
-    rows, columns = np.nonzero(numbers)
-    part = numbers[rows, columns] - 1
-    pixels = np.bincount(part, minlength=parts)
-    x, y = (
-        np.bincount(part, (index + 0.5) / side, parts) / np.where(pixels, pixels, np.nan)
-        for index, side in zip((columns, rows), numbers.shape[::-1], strict=True)
-    )
-    return x, y, pixels / numbers.size

@@ -1,11 +1,13 @@
 """A whole run: from a config to a model, its scores and its report."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -16,14 +18,16 @@ from pdisco_jax.config.files import as_config, get_config
 from pdisco_jax.config.registry import import_method
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example, with_small_classes_repeated
 from pdisco_jax.data.in_memory import as_dataset
+from pdisco_jax.data.lessons import default_name, with_lessons, without_lessons_in_scores
 from pdisco_jax.data.scans import require_readable
 from pdisco_jax.data.sources import open_configured
 from pdisco_jax.data.true_masks import require_fitting_masks
 from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.inference.forward import Forward
-from pdisco_jax.inference.predictor import Predictor
+from pdisco_jax.inference.predictor import Predictor, load
 from pdisco_jax.methods.base import Method, Task
 from pdisco_jax.methods.network import within
+from pdisco_jax.metrics.trust import Trust
 from pdisco_jax.report.monitor import Monitor
 from pdisco_jax.runtime import devices, hosts
 from pdisco_jax.runtime.errors import UserError
@@ -38,10 +42,11 @@ from pdisco_jax.training.unused import unused_settings
 from pdisco_jax.weights.backbone import Backbone
 from pdisco_jax.weights.loading import load_model, load_weights
 from pdisco_jax.weights.model import MODEL_FOLDER, Model, save_model
-from pdisco_jax.workflows.conclude import conclude, conclude_again, picture_of
+from pdisco_jax.workflows.conclude import appraise, conclude, conclude_again, picture_of
 
 log = logging.getLogger(__name__)
 
+_FEW_LESSONS = 24
 _FEWEST_STEPS = 8  # in an epoch whose small classes are repeated
 
 
@@ -79,6 +84,7 @@ def train(
     extra = {x.replace("backbone", scope, 1): y for scope in others for x, y in others[scope].params.items()}
     task = Task(dataset.class_names, dataset.read_concepts, {scope: x.spec for scope, x in others.items()})
     method = import_method(config.method)(config, spec, task)
+    _set_parts(method, dataset, parent)
     _check_data(dataset, method)
     plan, unused = plan.suited_to(method, params), functools.partial(unused_settings, method, params | extra)
     config.refuse_unused(unused(config.chosen()))
@@ -99,12 +105,19 @@ def train(
             forward, epoch = Forward(network, plan.mesh, recompute=recompute), _epoch(dataset, config)
             outputs_of = functools.partial(forward.of_own_classes, dataset.train)
             trainer = Trainer(method, params, epoch, plan, checkpoints, outputs_of, recompute)
-            _run_steps(trainer, evaluator := Evaluator(forward, dataset), config, out.path)
-        model = _trained_model(config, evaluator, params | jax.device_get(trainer.trained), parent)
+            _run_steps(
+                trainer,
+                evaluator := Evaluator(forward, dataset),
+                config,
+                _given_names(dataset, parent),
+                out.path,
+            )
+        trust, suggested = appraise(evaluator, trainer.params)
+        model = _trained_model(config, evaluator, params | jax.device_get(trainer.trained), parent, trust)
         if hosts.is_leader():
             save_model(model, workdir / MODEL_FOLDER)
         predictor = Predictor(model, compute, config.train.num_devices, str(absolute(workdir)))
-        conclude(config, evaluator, trainer.params, predictor, out)
+        conclude(config, evaluator, trainer.params, predictor, suggested, out)
     return predictor
 
 
@@ -121,9 +134,38 @@ def _open_data(config: Config, data: Any, workdir: epath.Path, parent: Model | N
         dataset = dataset.without_labels()
     if parent:
         dataset = dataset.as_split_for(parent.trained_on | dataset.training_marks())
+    dataset = with_lessons(dataset, config.data.teach.splitlines(), parent.part_names if parent else ())
+    if count := len(dataset.taught_parts):
+        if "model.num_parts" in config.chosen() and config.model.num_parts != count:
+            raise UserError(
+                f"model.num_parts is {config.model.num_parts}, and the masks have {count}. Leave it out."
+            )
+        config.adopt({"model.num_parts": count})
+    if parent and count and len(dataset.lessons) > _FEW_LESSONS:
+        dataset = _corrected_only(dataset, load(config.model.init_from, config.model.precision))
+    dataset = without_lessons_in_scores(dataset)
     return dataset.without_copies_of(
         dataset.training_marks() | (parent.trained_on if parent else frozenset())
     )
+
+
+def _corrected_only(dataset: Dataset, parent: Predictor) -> Dataset:
+    """Leaves out the masks that the parent predicts as they are, which an annotation tool exports too."""
+    found = parent.outputs([example.image for example in dataset.lessons], whole=True)
+    pairs = zip(dataset.lessons, found, strict=True)
+    corrected = [x for x, photo in pairs if x.taught and np.mean(x.taught() != photo.mask()) > 2e-4]
+    return dataclasses.replace(dataset, lessons=corrected or dataset.lessons)
+
+
+def _set_parts(method: Method, dataset: Dataset, parent: Model | None) -> None:
+    """Tells the network whether its parts are taught, or merged as the parent's are."""
+    if dataset.taught_parts and type(method).taught_head is Method.taught_head:
+        raise UserError(f"{method.config.method} can be taught objects, and not parts. Use --config=folder.")
+    keeps_parts = parent is not None and not dataset.taught_parts
+    keeps_outline = keeps_parts and not dataset.lessons and method.network.second_look
+    is_taught = bool(dataset.taught_parts or (parent and keeps_outline and parent.taught_parts))
+    merged = parent.merged if parent and keeps_parts else ()
+    method.network = dataclasses.replace(method.network, taught_parts=is_taught, merged=merged)
 
 
 def _backbone(scope: str, source: str, workdir: epath.Path) -> Backbone:
@@ -159,7 +201,9 @@ def _epoch(dataset: Dataset, config: ConfigDict) -> Sequence[Example]:
     return examples * passes
 
 
-def _run_steps(trainer: Trainer, evaluator: Evaluator, config: ConfigDict, workdir: epath.Path) -> None:
+def _run_steps(
+    trainer: Trainer, evaluator: Evaluator, config: ConfigDict, names: Sequence[str], workdir: epath.Path
+) -> None:
     steps, dataset = range(trainer.first_step, trainer.total_steps), evaluator.dataset
     if steps.start:
         log.info("Resuming after step %d of %d.", steps.start, steps.stop)
@@ -167,13 +211,17 @@ def _run_steps(trainer: Trainer, evaluator: Evaluator, config: ConfigDict, workd
         for step, logged, for_review in trainer.run():
             monitor.step_done(step, logged)
             if for_review and (dataset.validation or config.model.thumbnails):
-                picture = picture_of(evaluator.forward, trainer.params, dataset.validation or dataset.train)
+                picture = picture_of(
+                    evaluator.forward, trainer.params, dataset.validation or dataset.train, names
+                )
                 monitor.picture(step, picture, of_training=not dataset.validation)
             if for_review and dataset.validation:
                 monitor.validated(step, evaluator.evaluate(trainer.params, "validation", brief=True))
 
 
-def _trained_model(config: Config, evaluator: Evaluator, params: Params, parent: Model | None) -> Model:
+def _trained_model(
+    config: Config, evaluator: Evaluator, params: Params, parent: Model | None, trust: Trust
+) -> Model:
     network, dataset = evaluator.forward.network, evaluator.dataset
     return Model(
         config.method,
@@ -185,4 +233,15 @@ def _trained_model(config: Config, evaluator: Evaluator, params: Params, parent:
         network.framing,
         trained_on=dataset.training_marks() | (parent.trained_on if parent else frozenset()),
         second_look=network.second_look,
+        taught_parts=network.taught_parts,
+        merged=network.merged,
+        given_names=_given_names(dataset, parent),
+        trust=trust,
     )
+
+
+def _given_names(dataset: Dataset, parent: Model | None) -> tuple[str, ...]:
+    taught = tuple(
+        "" if name == default_name(n) else name for n, name in enumerate(dataset.taught_parts, start=1)
+    )
+    return taught or (parent.given_names if parent else ())

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from pdisco_jax.data.colours import oklab, part_colours
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.masks.colours import oklab, part_colours
 from pdisco_jax.masks.pixels import photo_mask
 from pdisco_jax.methods.head import Head, Outputs
 from pdisco_jax.report import findings as findings_module

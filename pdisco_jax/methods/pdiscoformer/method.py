@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from pdisco_jax.backbones.base import Features, Params
@@ -12,7 +13,7 @@ from pdisco_jax.methods.base import Loss, Method, Microbatch, Sampler, Stage
 from pdisco_jax.methods.head import Embeddings, Maps, Outputs
 from pdisco_jax.methods.network import Inputs
 from pdisco_jax.methods.pdiscoformer import losses
-from pdisco_jax.methods.pdiscoformer.clustered_init import clustered_prototypes
+from pdisco_jax.methods.pdiscoformer.clustered_init import as_prototypes, clustered_prototypes
 from pdisco_jax.methods.pdiscoformer.head import PartHead
 from pdisco_jax.methods.pdiscoformer.warp import SHIFT, Warp, draw_warp, warp_back, warp_image
 from pdisco_jax.runtime.devices import BATCH_AXIS
@@ -74,6 +75,10 @@ class PDiscoFormer(Method):
             params["head/prototypes"] = clustered_prototypes(sample(), model.num_parts, self.config.seed)
         return params
 
+    def taught_head(self, linear: Float[np.ndarray, "channels width+1"]) -> Params:
+        scaled = linear.astype(float) * self.config.model.temperature
+        return {"head/prototypes": as_prototypes(scaled[:, :-1], scaled[:, -1])}
+
     def stages(self) -> list[Stage]:
         return super().stages() if self.task.class_names or self._maps_learn else []
 
@@ -95,6 +100,8 @@ class PDiscoFormer(Method):
             inputs, warp = _both_views(inputs, draws.warp)
         (tokens, *_), buffers = self.apply_backbone(params, inputs)
         dropout = draws.part_kept / (1 - config.model.part_dropout)
+        if network.merged:  # The classifier learns nothing from parts that `pdisco edit` dropped.
+            dropout *= np.array(network.merged) > 0
         outputs = network.apply_head(params, tokens[:count], draws.noise, dropout)
         maps = outputs.maps
 

@@ -11,14 +11,13 @@ import pydantic
 from pdisco_jax.config import files
 from pdisco_jax.config.registry import search_in
 from pdisco_jax.config.settings import flatten
-from pdisco_jax.metrics.names import TITLES
+from pdisco_jax.metrics.names import SCORES
 from pdisco_jax.runtime.errors import UserError
 
 BUNDLED = files.BUNDLED / "grids"
 
-_BETTER = {"keypoint_error": " ↓", "photos_lost": " ↓", "map_entropy": ""}
-HEADINGS = {key: title + _BETTER.get(key, " ↑") for key, title in TITLES.items()}
-
+_ARROWS = {"higher": " ↑", "lower": " ↓", "": ""}
+HEADINGS = {key: score.title + _ARROWS[score.better] for key, score in SCORES.items()}
 _Name = Annotated[str, pydantic.Field(pattern=r"^[a-z0-9][a-z0-9_-]*$")]  # it names a folder
 
 

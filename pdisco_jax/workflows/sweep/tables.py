@@ -1,8 +1,6 @@
 """Writes a sweep's means and deviations over seeds as Markdown, LaTeX and CSV."""
 
-import csv
 import dataclasses
-import io
 import itertools
 import math
 import statistics
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from pdisco_jax.runtime.escaping import csv_text, latex_text, markdown_text, valid_unicode
+from pdisco_jax.runtime.escaping import csv_bytes, latex_text, markdown_text, valid_unicode
 from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.workflows.sweep.grid import HEADINGS, Grid, Row
 from pdisco_jax.workflows.sweep.plan import Run
@@ -158,7 +156,4 @@ def _run_fields(run: Run, metrics: Sequence[str]) -> dict[str, Any]:
 
 
 def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
-    table = csv.writer(text := io.StringIO())
-    table.writerow(rows[0])
-    table.writerows([csv_text(x) if isinstance(x, str) else x for x in row.values()] for row in rows)
-    return text.getvalue()
+    return csv_bytes([rows[0], *(row.values() for row in rows)]).decode()
