@@ -1,6 +1,7 @@
 """Tests run on four CPU devices, unless PDISCO_TEST_ACCELERATOR is set."""
 
 import os
+import shutil
 from pathlib import Path
 
 import jax
@@ -82,3 +83,30 @@ def refusal(capsys):
         return printed.err
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def open_page(browser):
+    """Opens a file with no network. It must fit the width, and raise no error, dialog or request."""
+    faults = []
+
+    def opened(path, width):
+        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+        for event in ("console", "pageerror", "dialog", "requestfailed"):
+            page.on(event, lambda fault: faults.append(fault))
+        page.goto(path.as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        return page
+
+    yield opened
+    assert faults == []

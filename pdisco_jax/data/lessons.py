@@ -21,7 +21,7 @@ from pdisco_jax.runtime.outputs import OutputFolder
 log = logging.getLogger(__name__)
 
 COCO_FILE = "annotations.json"  # beside the masks that `predict` writes
-MAX_LESSONS = 2000
+MAX_LESSONS = 500
 _MOST_UNNAMED = 64  # values in PNG masks. More are the grey edges of a soft brush
 
 
@@ -34,8 +34,10 @@ def with_lessons(dataset: Dataset, sources: Sequence[epath.PathLike], known: Seq
     if not sources:
         return dataset
     paths, printed = _corrections_among(list(map(as_path, sources)))
-    known = known or printed
     categories = list(MaskSet(paths).numbers)
+    known = known or printed
+    if categories and not set(categories) & set(known):  # other parts altogether
+        known = ()
     masks = MaskSet(paths, names := _in_order(categories, known))
     examples = [example for split in SPLITS for example in getattr(dataset, split)]
     found = masks.matched([example.name for example in examples])
@@ -45,10 +47,6 @@ def with_lessons(dataset: Dataset, sources: Sequence[epath.PathLike], known: Seq
             "Passing over %d masks whose photos are not in the data: %s.", len(strays), some_of(strays, 3)
         )
     lessons = [dataclasses.replace(x, mask=read) for x, read in zip(examples, found, strict=True) if read]
-    if len(lessons) > MAX_LESSONS:
-        raise UserError(
-            f"--teach takes masks for up to {MAX_LESSONS:,} photos, and these are {len(lessons):,}."
-        )
     require_fitting_masks(lessons)
     values = {
         value for x in lessons if x.mask for value in np.flatnonzero(np.bincount(x.mask().ravel())).tolist()
@@ -62,6 +60,8 @@ def with_lessons(dataset: Dataset, sources: Sequence[epath.PathLike], known: Seq
 
 
 def without_lessons_in_scores(dataset: Dataset) -> Dataset:
+    if (count := len(dataset.lessons)) > MAX_LESSONS:
+        raise UserError(f"--teach takes masks for up to {MAX_LESSONS} photos, and these are {count:,}.")
     taught = {id(example.image) for example in dataset.lessons}
 
     def others(examples: Sequence[Example]) -> list[Example]:

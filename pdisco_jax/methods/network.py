@@ -43,6 +43,7 @@ class Network:
     framing: str = "centre"
     second_look: bool = False  # whether it sees the crop of an object that it found, and outlines it
     taught_parts: bool = False  # If so, the outline follows the head's own background, and needs no probe.
+    follows_edges: bool = False  # whether those parts are moved onto colour edges
     merged: tuple[int, ...] = ()  # after `pdisco edit`: the part that each of the head's belongs to, or 0
 
     @property
@@ -125,7 +126,7 @@ class Network:
 
     def _outlined(self, inputs: tuple[Maps, Array, Array]) -> Maps:
         maps, scores, colours = inputs
-        return with_outline(maps, outline(scores, colours), colours if self.taught_parts else None)
+        return with_outline(maps, outline(scores, colours), colours if self.follows_edges else None)
 
     def _by_patch(self, params: Params, grids: Grids, maps: Maps) -> Maps:
         if self.second_look:
@@ -136,7 +137,8 @@ class Network:
         if not self.taught_parts:
             return self.foreground_scores(params, SECOND_PROBE, grids)
         odds = jnp.log(maps[..., :-1].sum(axis=-1) + 1e-30) - jnp.log(maps[..., -1] + 1e-30)
-        return _SUREST * jnp.tanh(SCORE_PER_LOGIT * odds / _SUREST)
+        scores = SCORE_PER_LOGIT * odds
+        return _SUREST * jnp.tanh(scores / _SUREST) if self.follows_edges else 3 * scores
 
     @property
     def _merging(self) -> Float[np.ndarray, "channels merged_channels"]:

@@ -76,7 +76,7 @@ def legend(names: Mapping[int, str], width: int, size: int) -> Image.Image:
 
 def keyed_overlay(image: Image.Image, mask: Image.Image, part_names: Sequence[str]) -> Image.Image:
     """An overlay above the legend of the parts that it shows."""
-    present = np.unique(mask.resize(fitted(mask.size, 256), Image.Resampling.NEAREST)).tolist()
+    present = np.unique(np.asarray(mask.resize(fitted(mask.size, 256), Image.Resampling.NEAREST))).tolist()
     return with_legend(overlay(image, mask), {n: part_names[n - 1] for n in present if n})
 
 

@@ -65,7 +65,9 @@ def prepare(
     is_known = resuming or (parent and jax.eval_shape(method.init, key).keys() <= parent.params.keys())
     head = jax.device_get(method.init(key, None if is_known or dataset.taught_parts else sample))
     if dataset.taught_parts:  # The classifier then starts afresh, since what it reads has changed.
-        head |= method.taught_head(teaching.taught_parts(survey(), dataset, method.network, parent))
+        linear, follows_edges = teaching.taught_parts(survey(), dataset, method.network, parent)
+        head |= method.taught_head(linear)
+        method.network = dataclasses.replace(method.network, follows_edges=bool(follows_edges))
     elif parent:
         head = inherited_head(parent, method, head)
     fitted = hosts.from_leader(head | (survey().probes if method.network.second_look else {}))

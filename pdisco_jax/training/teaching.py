@@ -14,9 +14,10 @@ from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.discovery import foreground, taught
 from pdisco_jax.discovery.foreground import Probe
 from pdisco_jax.discovery.sample import Sample
-from pdisco_jax.discovery.taught import Guesses, Lessons, Linear
+from pdisco_jax.discovery.taught import FINER, Guesses, Lessons, Linear
 from pdisco_jax.masks.outline import PIXELS_PER_PATCH, SCORE_PER_LOGIT
 from pdisco_jax.methods.network import FIRST_PROBE, SECOND_PROBE, Network
+from pdisco_jax.runtime import resampling
 from pdisco_jax.training.sampling import Survey
 from pdisco_jax.weights.model import Model
 
@@ -26,6 +27,7 @@ _HELD, _FILLED = (
     0.9,
     0.3,
 )  # the share of a taught object that its box must hold, and of that box that it fills
+_EDGE = 1.5  # times as much change of colour across borders as within parts
 _OTHERS = 96  # photos with no mask
 _STRIDE = 3  # among their patches
 
@@ -47,37 +49,65 @@ def teach_outline(survey: Survey, dataset: Dataset) -> None:
     survey.probes[SECOND_PROBE] = _taught_probe(survey, lessons, others, survey.probes[SECOND_PROBE])
 
 
-def taught_parts(survey: Survey, dataset: Dataset, network: Network, parent: Model | None) -> Linear:
-    """A classifier of patches into the taught parts and the background."""
+def taught_parts(
+    survey: Survey, dataset: Dataset, network: Network, parent: Model | None
+) -> tuple[Linear, bool]:
+    """A classifier of patches into the taught parts and the background, and whether they follow edges."""
     names, examples = dataset.taught_parts, survey.located(dataset.lessons, "taught")
-    plain, flipped = (_lessons(survey, examples, len(names), flip)[0] for flip in (False, True))
-    flipped = flipped._replace(shares=flipped.shares[:, taught.mirrored_parts(plain, flipped, names)])
+    lessons, seen = _lessons(survey, examples, len(names), flipped=False)
     others, guesses = survey.features_of(survey.spread(dataset.train, _OTHERS)), None
-    lessons = _joined(plain, flipped)
-    if parent and parent.second_look:
+    if parent and parent.second_look and names[: len(parent.part_names)] == parent.part_names:
         earlier = parent.network(network.backbone.compute)
         own = {name: x for name, x in parent.params.items() if not name.startswith("backbone/")}
 
-        def guess(tokens: np.ndarray) -> np.ndarray:
-            grids = tokens.reshape(-1, others.side, others.side, tokens.shape[-1])
-            maps = np.asarray(jax.jit(earlier.patch_maps)(own, grids)).reshape(-1, earlier.num_parts + 1)
-            return np.insert(maps, [-1] * (len(names) - earlier.num_parts), 0, axis=1)
+        def guess(sample: Sample, finer: int) -> np.ndarray:
+            maps = np.asarray(jax.jit(earlier.patch_maps)(own, _grids(sample)))
+            maps = np.insert(maps, [-1] * (len(names) - earlier.num_parts), 0, axis=-1)
+            enlarging = resampling.bilinear(sample.side, finer * sample.side)
+            return enlarging @ np.moveaxis(maps, -1, 0) @ enlarging.T
 
-        guesses = Guesses(guess(lessons.tokens), guess(others.tokens)[::_STRIDE])
-    return taught.fit(lessons, _rows(others.tokens)[::_STRIDE], guesses)
+        guesses = Guesses(guess(seen, FINER), _thinned(guess(others, 1)))
+    are_new = not guesses or _agreement(guesses.of_lessons, lessons.shares) < 0.5
+    if are_new:  # A correction is not flipped: nothing tells whether its twin is wrong too.
+        flipped, guesses = _lessons(survey, examples, len(names), flipped=True)[0], None
+        sides = taught.mirrored_parts(lessons, flipped, names)
+        lessons = _joined(lessons, flipped._replace(shares=flipped.shares[sides]))
+    return taught.fit(lessons, _rows(others.tokens)[::_STRIDE], guesses), _follow_edges(examples, seen)
+
+
+def _agreement(guessed: np.ndarray, shares: np.ndarray) -> float:
+    """The share of the taught parts that was guessed right."""
+    return np.minimum(guessed, shares)[:-1].sum() / shares[:-1].sum()
+
+
+def _follow_edges(examples: Sequence[Example], seen: Sample) -> bool:
+    """Whether colour changes much more across the borders between parts than within parts."""
+    assert seen.colours is not None
+    masks, across, within = np.stack([_in_region(x, seen.colours.shape[1]) for x in examples]), [], []
+    for numbers, colours in ((masks, seen.colours), (masks.swapaxes(1, 2), seen.colours.swapaxes(1, 2))):
+        changes = np.linalg.norm(colours[:, 3:] - colours[:, :-3], axis=-1)
+        before, after = numbers[:, :-3], numbers[:, 3:]
+        on_parts = (np.minimum(before, after) > 0) & (np.maximum(before, after) < UNLABELLED)
+        across.append(changes[on_parts & (before != after)])
+        within.append(changes[on_parts & (before == after)])
+    return (
+        not (borders := np.concatenate(across)).size or borders.mean() > _EDGE * np.concatenate(within).mean()
+    )
 
 
 def _taught_probe(
     survey: Survey, examples: Sequence[Example], others: Sequence[Example], before: Probe
 ) -> Probe:
-    def guess(sample: Sample) -> np.ndarray:
+    def guess(sample: Sample, finer: int) -> np.ndarray:
         assert sample.colours is not None
         inside = foreground.outlines(foreground.scores_of(before, sample.tokens), sample.colours)
-        return _shares(inside.astype(np.uint8), 1)
+        return _shares(inside.astype(np.uint8), 1, finer * sample.side)
 
     (plain, seen), (flipped, mirrored) = (_lessons(survey, examples, 1, flip) for flip in (False, True))
     sample = survey.features_of(others)
-    guesses = Guesses(np.concatenate([guess(seen), guess(mirrored)]), guess(sample)[::_STRIDE])
+    guesses = Guesses(
+        np.concatenate([guess(x, FINER) for x in (seen, mirrored)], 1), _thinned(guess(sample, 1))
+    )
     inside, outside = taught.fit(_joined(plain, flipped), _rows(sample.tokens)[::_STRIDE], guesses)
     return SCORE_PER_LOGIT * (inside - outside)
 
@@ -88,13 +118,14 @@ def _lessons(
     sample = survey.features_of(examples, flipped)
     masks = np.stack([_in_region(example, sample.side * PIXELS_PER_PATCH) for example in examples])
     masks = np.where(masks == UNLABELLED, masks, masks.clip(max=parts))
-    shares = _shares(masks[:, :, ::-1] if flipped else masks, parts)
-    return Lessons(_rows(sample.tokens), shares, len(examples)), sample
+    shares = _shares(masks[:, :, ::-1] if flipped else masks, parts, FINER * sample.side)
+    return Lessons(_grids(sample), shares), sample
 
 
 def _joined(first: Lessons, second: Lessons) -> Lessons:
-    tokens, shares = (np.concatenate(both) for both in zip(first[:2], second[:2], strict=True))
-    return Lessons(tokens, shares, first.views + second.views)
+    return Lessons(
+        np.concatenate([first.tokens, second.tokens]), np.concatenate([first.shares, second.shares], 1)
+    )
 
 
 def _in_region(example: Example, side: int) -> np.ndarray:
@@ -104,14 +135,23 @@ def _in_region(example: Example, side: int) -> np.ndarray:
     return np.asarray(mask.resize((side, side), Image.Resampling.NEAREST, edges))
 
 
-def _shares(masks: np.ndarray, parts: int) -> Float[np.ndarray, "rows channels"]:
-    """Each patch's share of each part, and then of the background."""
-    grid = masks.shape[1] // PIXELS_PER_PATCH
-    patches = masks.reshape(-1, grid, PIXELS_PER_PATCH, grid, PIXELS_PER_PATCH).swapaxes(2, 3)
-    patches = patches.reshape(-1, PIXELS_PER_PATCH**2)
-    return np.column_stack(
-        [np.mean(patches == x, axis=1, dtype=np.float32) for x in (*range(1, parts + 1), 0)]
+def _shares(masks: np.ndarray, parts: int, side: int) -> Float[np.ndarray, "channels images side side"]:
+    """Each place's share of each part, and then of the background."""
+    overlaps = (
+        np.kron(np.eye(side), np.ones(masks.shape[1])).reshape(side, -1, side).mean(axis=2, dtype=np.float32)
     )
+    pooling = overlaps / overlaps.sum(axis=1, keepdims=True)
+    return np.stack(
+        [pooling @ (masks == x).astype(np.float32) @ pooling.T for x in (*range(1, parts + 1), 0)]
+    )
+
+
+def _grids(sample: Sample) -> np.ndarray:
+    return sample.tokens.reshape(len(sample.tokens), sample.side, sample.side, -1)
+
+
+def _thinned(values: np.ndarray) -> Float[np.ndarray, "channels rows"]:
+    return values.reshape(len(values), -1)[:, ::_STRIDE]
 
 
 def _rows(tokens: np.ndarray) -> np.ndarray:

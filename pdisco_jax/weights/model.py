@@ -42,6 +42,7 @@ class Model:
     trained_on: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)  # see `scans.marks_of`
     second_look: bool = False
     taught_parts: bool = False
+    follows_edges: bool = False
     merged: tuple[int, ...] = ()  # as in `Network`
     given_names: tuple[str, ...] = ()  # of the parts, or "" for one that has none
     trust: Trust = dataclasses.field(default_factory=Trust)
@@ -54,6 +55,7 @@ class Model:
             self.framing,
             self.second_look,
             self.taught_parts,
+            self.follows_edges,
             self.merged,
         )
 
@@ -95,7 +97,12 @@ def save_model(model: Model, folder: epath.Path) -> None:
             **dataclasses.asdict(model.normalisation),
         },
         "class_names": model.class_names,
-        "parts": {"names": model.given_names, "merged": model.merged, "taught": model.taught_parts},
+        "parts": {
+            "names": model.given_names,
+            "merged": model.merged,
+            "taught": model.taught_parts,
+            "follow_edges": model.follows_edges,
+        },
         "trust": {name: x for name, x in vars(model.trust).items() if name != "references"},
         "trained_on": " ".join(sorted(model.trained_on)),
     }
@@ -127,6 +134,7 @@ def read_model(folder: epath.Path, method: str | None = None, params: Params | N
             frozenset(description["trained_on"].split()),
             preprocessing.get("second_look", False),
             parts.get("taught", False),
+            parts.get("follow_edges", False),
             tuple(parts.get("merged", ())),
             tuple(parts.get("names", ())),
             Trust(**description.get("trust", {}), references=params.get(_REFERENCES)),

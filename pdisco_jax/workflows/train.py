@@ -100,8 +100,9 @@ def train(
         dataset.log_summary()
         log.info("Devices: %s. Run folder: %s.", devices.describe(plan.mesh), workdir)
         with Checkpoints(workdir / "checkpoints") as checkpoints:
-            resuming, network = checkpoints.exist(), method.network.with_enlargement(config.model.enlargement)
+            resuming = checkpoints.exist()
             dataset, params, recompute = prepare(method, params | extra, dataset, plan.mesh, resuming, parent)
+            network = method.network.with_enlargement(config.model.enlargement)
             forward, epoch = Forward(network, plan.mesh, recompute=recompute), _epoch(dataset, config)
             outputs_of = functools.partial(forward.of_own_classes, dataset.train)
             trainer = Trainer(method, params, epoch, plan, checkpoints, outputs_of, recompute)
@@ -164,8 +165,11 @@ def _set_parts(method: Method, dataset: Dataset, parent: Model | None) -> None:
     keeps_parts = parent is not None and not dataset.taught_parts
     keeps_outline = keeps_parts and not dataset.lessons and method.network.second_look
     is_taught = bool(dataset.taught_parts or (parent and keeps_outline and parent.taught_parts))
+    follows_edges = bool(parent and is_taught and parent.follows_edges)
     merged = parent.merged if parent and keeps_parts else ()
-    method.network = dataclasses.replace(method.network, taught_parts=is_taught, merged=merged)
+    method.network = dataclasses.replace(
+        method.network, taught_parts=is_taught, follows_edges=follows_edges, merged=merged
+    )
 
 
 def _backbone(scope: str, source: str, workdir: epath.Path) -> Backbone:
@@ -234,6 +238,7 @@ def _trained_model(
         trained_on=dataset.training_marks() | (parent.trained_on if parent else frozenset()),
         second_look=network.second_look,
         taught_parts=network.taught_parts,
+        follows_edges=network.follows_edges,
         merged=network.merged,
         given_names=_given_names(dataset, parent),
         trust=trust,

@@ -42,7 +42,7 @@ def test_features_are_reused_until_the_data_the_weights_or_the_size_change(train
     assert train("first")[1] == 120
     assert train("second", {"model.num_parts": 2, "seed": 1})[1] == 0
     (tmp_path / "cub/images/001.Bird_1/10.jpg").write_bytes(jpeg(99))
-    assert train("test image")[1] == 60
+    assert train("test image")[1] == 3
     assert train("size", {"data.image_size": 70})[1] == 120
     tensors = tiny_backbone_tensors()
     save_file(tensors | {"norm.bias": tensors["norm.bias"] + 1}, tmp_path / "backbone.safetensors")
@@ -57,8 +57,8 @@ def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, m
         return weights, len(list((tmp_path / "caches" / name).glob("features/*")))
 
     expected, files = anew("memory", memory=1, free=1e12)
-    assert files == 6
-    for name, memory, free, files in (("spilled", 0, 1e12, 6), ("no disk", 1, 0, 0), ("nowhere", 0, 0, 0)):
+    assert files == 122  # and the two probes
+    for name, memory, free, files in (("spilled", 0, 1e12, 122), ("no disk", 1, 0, 0), ("nowhere", 0, 0, 0)):
         np.testing.assert_equal(anew(name, memory, free), (expected, files))
 
 
@@ -66,7 +66,7 @@ def test_damaged_cache_files_are_computed_again_and_the_users_own_stay(train, tm
     expected, _ = train("first")
     for n, file in enumerate(sorted((tmp_path / "cache/features").iterdir())):
         content = file.read_bytes()
-        file.write_bytes(content[:-10] if n % 2 else bytes(500) + content[500:])
+        file.write_bytes(content[:-10] if n % 2 else bytes(50) + content[50:])
     (own := tmp_path / "cache/features/mine.npy").touch()
     os.utime(own, (0, 0))
     np.testing.assert_equal(train("second"), (expected, 120))

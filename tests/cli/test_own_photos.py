@@ -1,12 +1,14 @@
 """From class folders to a model and a report."""
 
 import json
+import shlex
 import shutil
 
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
+import pdisco_jax
 from pdisco_jax import cli
 from pdisco_jax.data.sources import open_dataset
 from tests.helpers import as_flags, tiny_settings
@@ -134,34 +136,100 @@ def test_nothing_to_score_is_one_line(command, tmp_path, refusal):
     assert "No image is left" in refusal(*flags, write_photos(tmp_path / "two", ["owl/1.jpg", "jay/1.jpg"]))
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.mark.parametrize("width", [360, 1400])
-@pytest.mark.parametrize("name", ["k3/report.html", "report.html", "again.html"])
-def test_a_report_opens_offline_with_no_errors_and_its_names_stay_text(
-    compared, photos, browser, pdisco, name, width
-):
-    if not (compared / name).exists():
-        pdisco("report", compared / "k3/model", "--data", photos, "--out", compared / name)
-    page, faults = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
-    for event in ("console", "pageerror", "dialog", "requestfailed"):
-        page.on(event, lambda fault: faults.append(fault))
-    page.goto((compared / name).as_uri())
-
-    assert faults == []
+def test_the_comparison_opens_offline_with_no_errors(compared, open_page):
+    page = open_page(compared / "report.html", 360)
     assert page.evaluate(
         "document.images.length > 5 && [...document.images].every(x => x.naturalWidth == 224)"
     )
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.locator("script").count() == 0
-    if name != "report.html":
-        text = page.inner_text("body")
-        assert all(part in text for part in (HOSTILE, "m\u00e9sange", '"><b>', "Total loss", "Part 3"))
+
+
+@pytest.fixture(scope="module")
+def others(tmp_path_factory):
+    """New photos, of which the model gets several wrong."""
+    folder = tmp_path_factory.mktemp("others")
+    for n, name in enumerate([*SIZES] * 3 + ["m\u00e9sange"]):
+        write(folder / f'{name}/"><b>{n}.jpg', jpeg(200 + n))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def report(compared, others):
+    assert (
+        cli.main(["report", str(compared / "k3/model"), f"--data={others}", f"--out={compared}/new.html"])
+        == 0
+    )
+    return compared / "new.html"
+
+
+@pytest.mark.parametrize("width", [360, 1400])
+def test_a_report_keeps_names_as_text_and_works_by_keyboard(report, open_page, width):
+    page = open_page(report, width)
+    text = page.inner_text("body")
+    assert all(
+        part in text
+        for part in (HOSTILE, "m\u00e9sange", '"><b>', "Total loss", "part 3", "Higher is better")
+    )
+    assert all(page.locator(link.get_attribute("href")).count() for link in page.locator("nav a").all())
+
+    page.locator("#photo-list .card").first.press("Enter")
+    assert page.locator("header .key").bounding_box()["y"] == 0
+    assert page.locator("dialog canvas").bounding_box()["width"] > min(0.8 * width, 800)
+    first, pictures = page.inner_text("#viewer-name"), set()
+    for mode in ("none", "2", "all"):
+        page.locator(f'dialog [data-show="{mode}"]').press("Space")
+        pictures.add(page.wait_for_selector(f'dialog [data-drawn="{mode}"]').evaluate("x => x.toDataURL()"))
+    page.keyboard.press("ArrowRight")
+    assert (len(pictures), page.inner_text("#viewer-name") != first) == (3, True)
+    page.keyboard.press("Escape")
+    assert not page.locator("dialog").is_visible()
+
+
+def test_a_report_filters_and_names_the_part_behind_each_mistake(report, compared, others, open_page):
+    page, model = open_page(report, 1400), pdisco_jax.load(compared / "k3")
+    names = [str(path.relative_to(others)) for path in others.glob("*/*")]
+    result = model.predict([others / name for name in names])
+    truths = [model.class_names.index(name.partition("/")[0]) for name in names]
+    leads = {
+        name: x[:, x.sum(axis=0).argmax()] - x[:, truth]
+        for name, x, truth in zip(names, result.contributions, truths, strict=True)
+        if x.sum(axis=0).argmax() != truth
+    }
+    assert page.locator("#mistake-list .card").count() == len(leads) > 1
+    page.locator("#mistake-list .card").first.click()
+    for name in sorted(leads, key=lambda name: -leads[name].sum()):
+        assert (page.inner_text("#viewer-name"), page.inner_text("dialog .decider .swatch")) == (
+            name,
+            str(leads[name].argmax() + 1),
+        )
+        page.click("#next")
+    page.click("#close")
+
+    def count_with(field, value):
+        page.evaluate("document.forms.filters.reset()")
+        control = page.locator(f'#filters [name="{field}"]')
+        control.check() if value is True else control.fill(
+            value
+        ) if field == "text" else control.select_option(value)
+        return page.locator("#photo-list .card").count()
+
+    assert [count_with(*x) for x in (("text", "MESANGE"), ("label", "1"), ("wrong", True))] == [
+        4,
+        3,
+        len(leads),
+    ]
+    assert count_with("flag", "any") == sum(map(bool, result.flags))
+    assert (
+        count_with("part", "2")
+        == len(names) - count_with("part", "-2")
+        == sum((x.argmax(-1) == 1).any() for x in result.part_maps)
+    )
+
+
+def test_the_pages_command_edits_the_model(report, open_page, pdisco):
+    page = open_page(report, 360)
+    page.fill('[data-part="3"] input', name := "it's $(a) wing")
+    page.select_option('[data-part="1"] select', "3")
+    page.select_option('[data-part="2"] select', "drop")
+    _, *words = shlex.split(page.inner_text("#command"))
+    assert words[3:] == ["--drop", "2", "--name", f"1,3={name}"]
+    assert pdisco(*words) == f"1 {name}\n"

@@ -37,7 +37,7 @@ def test_the_table_and_the_pictures_agree_in_the_photos_own_coordinates(tmp_path
     assert sum(float(row[f"part{n}_share"]) for n in (1, 2, 3)) == pytest.approx(1, abs=1e-4)
 
     mask, overlay = (Image.open(tmp_path / "out" / row[kind]) for kind in ("mask", "overlay"))
-    assert (mask.mode, mask.size, overlay.size) == ("P", (140, 300), (140, 300))
+    assert (mask.mode, mask.size, overlay.width, overlay.height > 300) == ("P", (140, 300), 140, True)
     np.testing.assert_array_equal(mask, expected.masks[0])
     assert np.asarray(mask)[:60].any() or np.asarray(mask)[-60:].any()  # beyond the centre square
     for part in set(np.unique(mask)) - {0}:

@@ -66,7 +66,7 @@ def test_any_count_and_any_sizes_share_one_program(model, result):
 
 
 def test_a_result_shows_as_a_picture(result):
-    assert Image.open(io.BytesIO(result._repr_png_())).size == (4 * 224, 2 * 224)
+    assert Image.open(io.BytesIO(result._repr_png_())).size == (4 * 224, 2 * 224 + 25)  # with its legend
 
 
 def test_the_pure_function_under_jit_vmap_and_grad(model):

@@ -5,7 +5,8 @@ from PIL import Image
 from pdisco_jax.data.colours import oklab, part_colours
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.masks.pixels import photo_mask
-from pdisco_jax.methods.head import Head, Outputs
+from pdisco_jax.methods.head import Head, Outputs, Summary
+from pdisco_jax.metrics.trust import Trust
 from pdisco_jax.report import findings as findings_module
 from pdisco_jax.report.explanations import Explainer
 from pdisco_jax.report.findings import Findings
@@ -14,11 +15,18 @@ from pdisco_jax.report.overlays import overlay
 
 def findings_of(cells, count=30):
     """Image n is of class n % 3. Class 0 always wins, and by more as n grows."""
-    findings = Findings([Example(str(n), n % 3, None) for n in range(count)], Explainer(Head(3, 3)))
+    findings = Findings(
+        [Example(str(n), n % 3, None) for n in range(count)],
+        Explainer(Head(3, 3), ["beak", "part 2", "tail"], "abc"),
+        Trust(),
+        None,
+    )
     for start in range(0, count, 8):  # the last batch is padded
         maps = np.eye(4, dtype=np.float32)[np.tile(cells, (8, 1, 1))]
         part_logits = (start + 1.0 + np.arange(8))[:, None, None] * np.tile([1, 0, 0], (3, 1))
-        findings(Outputs(maps, None, part_logits, part_logits.mean(axis=1)))
+        findings(
+            Outputs(maps, None, part_logits, part_logits.mean(axis=1), summary=Summary(*np.ones((3, 8, 2))))
+        )
     return findings
 
 
@@ -26,9 +34,9 @@ def findings_of(cells, count=30):
     ("cells", "expected"),
     [
         ([[0, 1], [2, 3]], []),
-        ([[0, 2], [3, 3]], ["Part 2 shows in under 2%"]),
+        ([[0, 2], [3, 3]], ["Under 2% of the images show part 2."]),
         ([[0, 1], [2, 2]], ["background has collapsed: it covers 0.0%"]),
-        ([[3, 3], [3, 3]], ["Parts 1, 2, 3 show", "background has collapsed: it covers 100.0%"]),
+        ([[3, 3], [3, 3]], ["show beak, part 2, tail", "background has collapsed: it covers 100.0%"]),
     ],
 )
 def test_warnings(cells, expected):
@@ -37,12 +45,12 @@ def test_warnings(cells, expected):
     assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
 
 
-def test_the_worst_mistakes_come_from_all_images_though_few_are_kept(monkeypatch):
-    monkeypatch.setattr(findings_module, "MAX_IMAGES", 6)
+def test_every_image_is_counted_though_few_are_kept(monkeypatch):
+    monkeypatch.setattr(findings_module, "MAX_IMAGES", 10)
     findings = findings_of([[0, 1], [2, 3]])
-    assert [finding.example.name for finding in findings.mistakes[:3]] == ["29", "28", "26"]
-    assert findings.mistakes[0].contributions.sum() == pytest.approx(30)
-    assert (len(findings.shown), len(findings.mistakes)) == (6, 12)
+    assert [row.answers for _, row in sorted(findings.by_class.items())] == [{0: 10}] * 3
+    assert len(findings.shown) == 10
+    assert all(x.verdict.leads.sum() == pytest.approx(int(x.example.name) + 1) for x in findings.shown)
     assert sorted(finding.example.label for finding in findings.gallery(1, 3)) == [0, 1, 2]
 
 
@@ -53,7 +61,7 @@ def test_fifty_colours_are_distinct_and_do_not_depend_on_k():
 
 
 def test_an_overlay_has_its_masks_colours_and_leaves_the_background_alone():
-    mask = photo_mask(np.eye(3, dtype=np.float32)[np.array([[1, 2]])], (40, 20))
-    drawn = overlay(Image.new("RGB", (40, 20), (0, 0, 4)), mask)
-    assert (mask.getpixel((5, 5)), mask.getpixel((35, 5)), drawn.getpixel((35, 5))) == (2, 0, (0, 0, 4))
+    mask = photo_mask(np.eye(3, dtype=np.float32)[np.array([[1, 2]])], (400, 200))
+    drawn = overlay(Image.new("RGB", (400, 200), (0, 0, 4)), mask)
+    assert (mask.getpixel((5, 5)), mask.getpixel((350, 5)), drawn.getpixel((350, 5))) == (2, 0, (0, 0, 4))
     np.testing.assert_allclose(drawn.getpixel((5, 5)), 0.62 * part_colours(2)[1], atol=1)
