@@ -1,4 +1,4 @@
-"""DINO k-means on CUB, in a variant: on DINOv2's keys, and with no CRF. It has no classifier.
+"""DINO k-means on CUB, on the keys of its paper's ViT-S/8. It has no classifier.
 
 pdisco train --config=baselines/dino_kmeans
 """
@@ -8,5 +8,6 @@ from pdisco_jax.config import Config, default_config
 
 def get_config() -> Config:
     config = default_config("dino_kmeans")
-    config.data.update(name="cub", image_size=518)
+    config.data.update(name="cub", image_size=224)
+    config.model.backbone = "timm/vit_small_patch8_224.dino"
     return config

@@ -8,6 +8,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.data.transforms import IMAGENET_MEAN, IMAGENET_STD
 from pdisco_jax.runtime.devices import BATCH_AXIS
 from pdisco_jax.runtime.errors import UserError
 
@@ -28,7 +29,17 @@ class Grids(NamedTuple):
     shallow: Grid  # the first inserted block's input
 
 
-class Spec(abc.ABC):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pretraining:
+    """What came with a backbone's weights. A family's `Spec` inherits these fields."""
+
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    origin: str = dataclasses.field(default="", repr=False, compare=False)  # a Hugging Face id, never a path
+    licence: str = dataclasses.field(default="", repr=False, compare=False)
+
+
+class Spec(Pretraining, abc.ABC):
     """A backbone's architecture. Each family's is a frozen dataclass, whose fields a model folder stores."""
 
     kind: ClassVar[str]
@@ -67,6 +78,10 @@ class Spec(abc.ABC):
         """Whether a parameter is a batch norm's running statistic."""
         return False
 
+    def needs_float32(self, feature: str) -> bool:
+        """Whether one of its `features` may be too large for float16."""
+        return False
+
     def is_matmul_kernel(self, name: str) -> bool:
         """Whether a parameter is used only in the compute precision."""
         return False
@@ -85,6 +100,12 @@ class Module(nn.Module):
     def features(self, variables: Any, images: Array) -> Features:
         grids: Any = self.apply(variables, images)
         return {"tokens": grids.tokens}
+
+
+def grid_for(image_size: int, stride: int) -> int:
+    if image_size != (grid := max(round(image_size / stride), 1)) * stride:
+        raise UserError(f"The image size, {image_size}, is no multiple of {stride}: try {grid * stride}.")
+    return grid
 
 
 def batch_norm(module: nn.Module, name: str, **options: Any) -> nn.BatchNorm:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
@@ -10,17 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pdisco_jax.backbones.attention import precision_for
-from pdisco_jax.backbones.base import Grid, Grids, Module, Params, Spec, batch_norm
+from pdisco_jax.backbones.base import Grid, Grids, Module, Params, batch_norm
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.runtime import resampling
+from pdisco_jax.backbones.stages import StagedSpec
 
 
 @dataclasses.dataclass(frozen=True)
-class ResNetSpec(Spec):
-    """`joined` enlarges the last stage to the grid of the one before, and sets them side by side."""
-
+class ResNetSpec(StagedSpec):
     kind: ClassVar[str] = "resnet"
-    outputs = ("final", "stage3", "joined", "joined_at_corners")
 
     depths: tuple[int, ...]  # blocks in each stage
     bottleneck: bool
@@ -36,34 +32,11 @@ class ResNetSpec(Spec):
         inner = self.stem_width * 2**stage
         return [(1, inner), (3, inner), (1, 4 * inner)] if self.bottleneck else [(3, inner)] * 2
 
-    @property
-    def _read_stages(self) -> range:
-        return range(len(self.depths))[-1 if self.output == "final" else -2 :]
-
-    @property
-    def width(self) -> int:
-        return sum(map(self.stage_width, self._read_stages))
-
-    @property
-    def grid(self) -> int:
-        return math.ceil(self.image_size / 2 ** (2 + self._read_stages[0]))
-
-    @property
-    def tokens(self) -> int:
-        """As many as a ViT has that takes about as much memory."""
-        return math.ceil(self.image_size / 14) ** 2
-
     def module(self, compute: Compute) -> "ResNet":
         return ResNet(self, compute)
 
     def resized(self, params: Params, image_size: int) -> tuple[Self, Params]:
         return self.replace(image_size=image_size), params
-
-    def with_output(self, params: Params, output: str) -> tuple[Self, Params]:
-        if output != "stage3":
-            return super().with_output(params, output)
-        kept = {name: x for name, x in params.items() if not name.startswith("backbone/stage_3_")}
-        return self.replace(depths=self.depths[:3], output="final"), kept
 
     def is_buffer(self, name: str) -> bool:
         return name.endswith(("norm/mean", "norm/var"))
@@ -117,8 +90,4 @@ class ResNet(Module):
             for index in range(depth):
                 stride, name = 2 if stage and not index else 1, f"stage_{stage}_block_{index}"
                 x = block(tuple(spec.units(stage)), stride, self.compute, name=name)(x)
-        x = x.astype(jnp.float32)
-        if spec.output != "final":
-            enlarged = resampling.enlarge(x, spec.grid, align_corners=spec.output == "joined_at_corners")
-            x = jnp.concatenate([enlarged, before], axis=-1)
-        return Grids(x, x, x)
+        return spec.read(before, x)

@@ -6,10 +6,11 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from pdisco_jax.backbones.attention import KERNELS, precision_for
+from pdisco_jax.backbones.attention import KERNELS, Heads, precision_for
 from pdisco_jax.backbones.compute import Compute
 
 Tokens = Float[Array, "batch tokens width"]
@@ -23,12 +24,15 @@ class Dense(nn.Module):
 
     outputs: int
     compute: Compute
+    has_key_bias: bool = True  # in the middle third of its outputs
 
     @nn.compact
     def __call__(self, x: Array, splits: int = 1) -> Any:
         dtype = jnp.dtype(self.compute.precision)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.outputs))
         bias = self.param("bias", nn.initializers.zeros, (self.outputs,))
+        if not self.has_key_bias:
+            bias *= np.repeat([1, 0, 1], self.outputs // 3)
 
         def matmul(kernel: Array, bias: Array) -> Array:
             # On a CPU, XLA uses its fast bfloat16 library only for a float32 result.
@@ -61,11 +65,25 @@ def _rounded_gelu_slope(inputs: tuple[Array], changes: tuple[Array]) -> tuple[Ar
     return _rounded_gelu(*inputs), jax.jvp(wide, inputs, changes)[1]
 
 
-def _activate(x: Array, swiglu: bool) -> Array:
-    if swiglu:
-        gate, value = jnp.split(x, 2, axis=-1)
-        return nn.silu(gate) * value
+def gelu(x: Array) -> Array:
     return _exact_gelu(x) if x.dtype == jnp.float32 else _rounded_gelu(x)
+
+
+def _swiglu(x: Array) -> Array:
+    gate, value = jnp.split(x, 2, axis=-1)
+    return nn.silu(gate) * value
+
+
+def rotated(heads: Heads, grid: int) -> Heads:
+    """DINOv3's rotary positions (RoPE). The class token and the registers turn by no angle."""
+    _, tokens, _, size = heads.shape
+    periods = 100 ** (4 * np.arange(size // 4) / size)
+    places = 2 * (np.indices((grid, grid)).reshape(2, -1).T + 0.5) / grid - 1
+    angles = (2 * np.pi * places[..., None] / periods).reshape(grid**2, 1, -1)
+    angles = np.pad(angles, ((tokens - grid**2, 0), (0, 0), (0, 0)))
+    cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+    first, second = jnp.split(heads, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(heads.dtype)
 
 
 class Block(nn.Module):
@@ -78,11 +96,22 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, stream: Tokens) -> Tokens:
         spec, dense = self.spec, functools.partial(Dense, compute=self.compute)
-        layer_scale = functools.partial(self.param, init_fn=nn.initializers.ones, shape=(spec.width,))
+        norm = functools.partial(LayerNorm, epsilon=spec.norm_epsilon)
+
+        def layer_scale(name: str) -> Array:
+            return (
+                self.param(name, nn.initializers.ones, (spec.width,)) if spec.layer_scale else jnp.float32(1)
+            )
+
         x = stream.reshape(-1, spec.width)  # XLA fuses more into a matmul whose result is not reshaped
 
-        qkv = dense(3 * spec.width, name="qkv")(LayerNorm(name="attention_norm")(x), splits=3)
+        qkv = dense(3 * spec.width, has_key_bias=not spec.rotary, name="qkv")(
+            norm(name="attention_norm")(x), splits=3
+        )
         query, key, value = (piece.reshape(*stream.shape[:2], spec.heads, spec.head_size) for piece in qkv)
+        plain_key = key
+        if spec.rotary:
+            query, key = rotated(query, spec.grid), rotated(key, spec.grid)
         self.sow("intermediates", "query_and_key", (query, key))
         attended = KERNELS[self.compute.attention](query, key, value).reshape(x.shape)
         update = dense(spec.width, name="projection")(attended)
@@ -90,10 +119,10 @@ class Block(nn.Module):
 
         x = checkpoint_name(x, "kept")
         mlp_in = dense(spec.mlp_width * (2 if spec.swiglu else 1), name="mlp_in")
-        hidden = checkpoint_name(mlp_in(LayerNorm(name="mlp_norm")(x)), "kept")
-        update = dense(spec.width, name="mlp_out")(_activate(hidden, spec.swiglu))
+        hidden = checkpoint_name(mlp_in(norm(name="mlp_norm")(x)), "kept")
+        update = dense(spec.width, name="mlp_out")((_swiglu if spec.swiglu else gelu)(hidden))
         x += layer_scale("mlp_gain") * update
-        return key.reshape(stream.shape).astype(x.dtype) if self.gives_keys else x.reshape(stream.shape)
+        return plain_key.reshape(stream.shape).astype(x.dtype) if self.gives_keys else x.reshape(stream.shape)
 
 
 def block_type(compute: Compute) -> type[Block]:

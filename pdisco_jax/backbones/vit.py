@@ -1,4 +1,4 @@
-"""The DINOv2 vision transformer."""
+"""The vision transformer, as DINO, DINOv2, DINOv3 and timm's plain models have it."""
 
 import dataclasses
 from typing import Any, ClassVar, Self
@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pdisco_jax.backbones.attention import Heads
-from pdisco_jax.backbones.base import Features, Grid, Grids, Module, Params, Spec
+from pdisco_jax.backbones.base import Features, Grid, Grids, Module, Params, Spec, grid_for
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.backbones.transformer import LayerNorm, Tokens, block_type
 from pdisco_jax.runtime import resampling
@@ -37,6 +37,9 @@ class ViTSpec(Spec):
     output: str = "final"  # or "keys": those of the last block's attention
     patch_size: int = 14
     head_size: int = 64
+    layer_scale: bool = True
+    rotary: bool = False  # DINOv3: RoPE in place of a position table, and keys with no bias
+    norm_epsilon: float = 1e-6
 
     @property
     def insertions(self) -> list[int]:
@@ -66,20 +69,20 @@ class ViTSpec(Spec):
     def is_matmul_kernel(self, name: str) -> bool:
         return name.startswith("backbone/block_") and name.endswith("/kernel")
 
+    def needs_float32(self, feature: str) -> bool:
+        return self.rotary and feature.endswith("stream")
+
     def grid_for(self, image_size: int) -> int:
-        patch = self.patch_size
-        if image_size != (grid := max(round(image_size / patch), 1)) * patch:
-            raise UserError(f"The image size, {image_size}, is no multiple of {patch}: try {grid * patch}.")
-        return grid
+        return grid_for(image_size, self.patch_size)
 
     def resized(self, params: Params, image_size: int) -> tuple[Self, Params]:
-        if (grid := self.grid_for(image_size)) == self.grid:
-            return self, params
+        if (grid := self.grid_for(image_size)) == self.grid or self.rotary:
+            return self.replace(grid=grid), params
         return self.resampled(params, self.resampling(self.grid, grid))
 
     def resampling(self, size_in: int, size_out: int) -> np.ndarray:
-        """How each release resizes its position table: antialiased with registers, plain without."""
-        if not self.registers:
+        """How each release resizes its position table: antialiased, except by DINOv2 without registers."""
+        if self.layer_scale and not self.registers:
             return resampling.bicubic(size_in, size_out)
         return np.asarray(jax.image.resize(np.eye(size_in), (size_out, size_in), "cubic", antialias=True))
 
@@ -127,7 +130,7 @@ class ViT(Module):
         def as_grid(stream: Tokens) -> Grid:
             return stream[:, -(spec.grid**2) :].reshape(-1, spec.grid, spec.grid, spec.width)
 
-        norm, last = LayerNorm(name="norm"), streams[spec.depth]
+        norm, last = LayerNorm(epsilon=spec.norm_epsilon, name="norm"), streams[spec.depth]
         self.sow("intermediates", "stream", streams[insertions[0]])
         normed = norm(as_grid(last))  # Called for keys too, since stored models hold its parameters.
         tokens = as_grid(last) if spec.output == "keys" else normed
@@ -147,14 +150,15 @@ class ViT(Module):
         rows = patches.reshape(batch, spec.grid**2, 3 * patch**2)
         x = nn.Dense(spec.width, precision=precision, name="patches")(rows)
         prefix = learned("class_token", 1)
-        # As in timm, the class token has a row of the position table only in a model without registers.
         if spec.registers:
-            positions = learned("positions", spec.grid**2)
             prefix = jnp.concatenate([prefix, learned("registers", spec.registers)])
-        else:
+        # As in timm, the class token has a row of the position table only in a model without registers.
+        if spec.registers and not spec.rotary:
+            x += learned("positions", spec.grid**2)
+        elif not spec.rotary:
             class_position, positions = jnp.split(learned("positions", 1 + spec.grid**2), [1])
-            prefix += class_position
-        return jnp.concatenate([jnp.broadcast_to(prefix, (batch, *prefix.shape)), x + positions], axis=1)
+            prefix, x = prefix + class_position, x + positions
+        return jnp.concatenate([jnp.broadcast_to(prefix, (batch, *prefix.shape)), x], axis=1)
 
     @nn.nowrap
     def features(self, variables: Any, images: Array, rollout: bool = False) -> Features:

@@ -16,11 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pdisco_jax.config.files import get_config
     from pdisco_jax.data import downloads, sources
+    from pdisco_jax.weights.loading import split_choice
     from pdisco_jax.weights.tensors import locate
 
     config = get_config(args.config, args.overrides)
     for source in config.backbones().values():
-        print(locate(source))
+        print(locate(split_choice(source)[0]))
     if config.data.dir:
         sources.open_dataset(config.data.dir)  # fetches what the folder lacks, such as a split list
         return

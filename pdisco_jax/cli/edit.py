@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from pdisco_jax.runtime.files import as_path, refuse_existing
+    from pdisco_jax.weights.card import model_card
     from pdisco_jax.weights.editing import edited
     from pdisco_jax.weights.loading import load_model
     from pdisco_jax.weights.model import save_model
@@ -23,6 +24,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.name or args.drop):
         raise UserError("There is nothing to change. Give --name or --drop.")
     refuse_existing(destination := as_path(args.destination))
-    save_model(model := edited(load_model(args.model, args.method), args.name, args.drop), destination)
+    model = edited(load_model(args.model, args.method), args.name, args.drop)
+    save_model(model, destination, model_card(model))
     for number, name in enumerate(model.part_names, start=1):
         print(number, name)

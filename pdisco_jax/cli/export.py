@@ -1,4 +1,4 @@
-"""Write a model as StableHLO, which runs on CPU, CUDA and TPU without this package."""
+"""Write a model as ONNX or as StableHLO, which run without this package."""
 
 import argparse
 
@@ -7,7 +7,9 @@ from pdisco_jax.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_argument(parser)
-    parser.add_argument("destination", metavar="DEST", help="a new file; the class names go in DEST.json")
+    parser.add_argument(
+        "destination", metavar="DEST", help="a new .onnx file; any other name gets StableHLO, and DEST.json"
+    )
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
 
 

@@ -1,4 +1,4 @@
-"""A frozen backbone's features, as a 16-bit record for each view of each image."""
+"""A frozen backbone's features, as a record, mostly of 16-bit numbers, for each view of each image."""
 
 import dataclasses
 import functools
@@ -60,6 +60,11 @@ def trace_extras(method: Method, params: Params) -> Extras:
     digest = hashlib.sha256(b"".join([program, *(np.asarray(x).tobytes() for x in traced.consts)]))
     reads_keys = any(x is traced.jaxpr.invars[-1] for step in traced.eqns for x in step.invars)
     return Extras(digest.hexdigest(), reads_keys)
+
+
+def _in_float16(x: Array) -> Array:
+    """Saturates where a stray activation would become infinite, and spread NaN through a whole image."""
+    return x.clip(-(most := np.finfo(np.float16).max), most).astype(np.float16)
 
 
 class Encoder:
@@ -148,7 +153,8 @@ class Encoder:
             keys = image_keys(random_key(0, "views"), batch["index"])
             images = perturbed(network.normalisation(batch["image"]), network.normalisation, keys, noisy)
             features = method.encode(params, images, keys) if extras else network.features(params, images)
-            return jax.tree.map(lambda x: x.astype(np.float16), features)
+            is_wide = network.backbone.spec.needs_float32
+            return {name: x if is_wide(name) else _in_float16(x) for name, x in features.items()}
 
         specs = (REPLICATED, BY_IMAGE, REPLICATED)
         return devices.per_device(encode, self._mesh, specs, BY_IMAGE)(params, batch, noisy)

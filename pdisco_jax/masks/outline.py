@@ -107,8 +107,12 @@ def _is_inside(coarse: Float[Array, "side side 4"], places: Float[Array, "2 n"],
     """Each pixel's vote among the 4 x 4 coarse pixels round it, weighted by nearness and by colour."""
     taps = jnp.floor(places)[:, None] + np.mgrid[-1:3, -1:3].reshape(2, 16, 1)
     near = coarse[*taps.astype(int).clip(0, len(coarse) - 1)]
-    spatial = jnp.exp(-jnp.sum((taps - places[:, None]) ** 2, axis=0))
-    return jnp.sum(spatial * (_affinity(near[..., :3], colours, -1) + 0.02) * near[..., 3], axis=0) > 0
+    return vote(near, colours, jnp.sum((taps - places[:, None]) ** 2, axis=0)).sum(axis=0) > 0
+
+
+def vote(coarse: Float[Array, "*pixels 4"], colours: Array, squared_distances: Array) -> Array:
+    """What a coarse pixel, with its colour and its foreground from -1 to 1, says of a fine one."""
+    return jnp.exp(-squared_distances) * (_affinity(coarse[..., :3], colours, -1) + 0.02) * coarse[..., 3]
 
 
 def _affinity(first: Array, second: Array, axis: int) -> Array:

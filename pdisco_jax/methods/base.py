@@ -100,7 +100,7 @@ class Method:
         if spec.grid < self.smallest_grid:
             raise UserError(f"{config.method} needs a grid of {self.smallest_grid}. Raise data.image_size.")
         self.config, self.task = config, task
-        normalisation = Normalisation() if config.data.normalise else UNNORMALISED
+        normalisation = Normalisation(spec.mean, spec.std) if config.data.normalise else UNNORMALISED
         self.network = Network(
             spec.module(Compute()),
             self.make_head(),

@@ -37,7 +37,7 @@ class Survey:
         if not network.backbone.spec.has_class_token:
             raise UserError(
                 "model.start=clustered and model.second_look need a ViT as model.backbone. "
-                "With a ResNet, set them to random and false."
+                "With a ResNet or a ConvNeXt, set them to random and false."
             )
         self._network, self._cache, self._backbone, self.probes = network, cache, backbone, dict(probes)
         self._plain, self._count = (

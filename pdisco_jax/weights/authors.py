@@ -1,6 +1,7 @@
-"""PDiscoFormer's and PDiscoNet's checkpoints: a ViT or a ResNet at the top level, with the head beside it."""
+"""PDiscoFormer's and PDiscoNet's checkpoints: a backbone at the top level, with the head beside it."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from pdisco_jax.data.transforms import UNNORMALISED, Normalisation
 from pdisco_jax.methods.pdiscoformer.head import PartHead
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.weights import key_table
-from pdisco_jax.weights.backbone import recognise, rows_of
+from pdisco_jax.weights.backbone import recognise, rows_of, timm_name
 from pdisco_jax.weights.key_table import Row, matrix, side_of
 from pdisco_jax.weights.model import Model
+from pdisco_jax.weights.settings import Settings
 from pdisco_jax.weights.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -26,9 +28,12 @@ def has_head(tensors: Tensors) -> bool:
     return _PROTOTYPES in tensors or _CLASSIFIER in tensors
 
 
-def from_torch(tensors: Tensors) -> Model:
+def from_torch(tensors: Tensors, settings: Settings | None = None) -> Model:
+    settings = settings or Settings()
     is_original = any(key.startswith(_UNUSED_NORM) for key in tensors)
-    spec, tensors = recognise({key: x for key, x in tensors.items() if not key.startswith(_UNUSED_NORM)})
+    spec, tensors = recognise(
+        {key: x for key, x in tensors.items() if not key.startswith(_UNUSED_NORM)}, settings
+    )
     if "joined" in spec.outputs:  # the authors join the last two stages of a convolutional backbone
         spec = spec.replace(output="joined_at_corners" if is_original else "joined", image_size=_RESNET_SIZE)
         log.info("This checkpoint has no image size: it is %d, or `convert --image-size`.", _RESNET_SIZE)
@@ -40,11 +45,19 @@ def from_torch(tensors: Tensors) -> Model:
         num_parts=side_of(tensors, _PROTOTYPES, 0) - 1,
         num_classes=side_of(tensors, _CLASSIFIER, 0),
         modulation=modulation,
-        gumbel=modulation != "scale",  # PDiscoNet has a plain softmax
+        gumbel=settings.stored.get("gumbel_softmax", modulation != "scale"),  # PDiscoNet has a plain softmax
+        hard_maps=settings.stored.get("gumbel_softmax_hard", False),
+        temperature=settings.stored.get("gumbel_softmax_temperature", 1.0),
     )
     params = key_table.from_torch(_key_table(spec, head), tensors)
     method = "pdisconet" if modulation == "scale" else "pdiscoformer"
-    return Model(method, spec, head, params, normalisation=UNNORMALISED if is_original else Normalisation())
+    return Model(
+        method,
+        spec,
+        head,
+        params,
+        normalisation=UNNORMALISED if is_original else Normalisation(spec.mean, spec.std),
+    )
 
 
 def to_torch(model: Model) -> Tensors:
@@ -52,6 +65,8 @@ def to_torch(model: Model) -> Tensors:
     assert isinstance(model.head, PartHead)
     if spec.output not in (("joined", "joined_at_corners") if "joined" in spec.outputs else ("final",)):
         raise UserError("The authors' code has no model that reads this output of the backbone.")
+    if getattr(spec, "rotary", False):
+        raise UserError("The authors' code has no DINOv3. `--to backbone` writes the backbone for timm.")
     if not model.head.num_classes:
         raise UserError("The authors' model needs a classifier, and this one was trained with no labels.")
     tensors = key_table.to_torch(_key_table(spec, model.head), model.params)
@@ -61,19 +76,31 @@ def to_torch(model: Model) -> Tensors:
     return tensors
 
 
-def flags(model: Model) -> str:
-    """The authors' options that a state dict cannot carry."""
+def hub_config(model: Model) -> dict[str, Any]:
+    """The arguments that the authors' `from_pretrained` builds their model with."""
     head = model.head
     assert isinstance(head, PartHead)
-    modulation = {"scale": "original"}.get(head.modulation, head.modulation)
+    return {
+        "num_landmarks": head.num_parts,
+        "num_classes": head.num_classes,
+        "modulation_type": {"scale": "original"}.get(head.modulation, head.modulation),
+        "modulation_orth": head.modulation != "scale",
+        "gumbel_softmax": head.gumbel,
+        "gumbel_softmax_hard": head.hard_maps,
+        "gumbel_softmax_temperature": head.temperature,
+    }
+
+
+def flags(model: Model) -> str:
+    """The authors' options that a state dict cannot carry."""
+    config = hub_config(model)
     words = [
-        f"--num_parts {head.num_parts} --image_size {model.backbone.image_size}",
-        f"--modulation_type {modulation}",
-        "--gumbel_softmax" * head.gumbel,
-        "--gumbel_softmax_hard" * head.hard_maps,
-        f"--gumbel_softmax_temperature {head.temperature}" * (head.temperature != 1),
+        f"--model_arch {timm_name(model.backbone)} --num_parts {config['num_landmarks']}",
+        f"--image_size {model.backbone.image_size} --modulation_type {config['modulation_type']}",
+        *(f"--{name}" for name in ("gumbel_softmax", "gumbel_softmax_hard") if config[name]),
+        f"--gumbel_softmax_temperature {config['gumbel_softmax_temperature']}",
     ]
-    return " ".join(filter(None, words))
+    return " ".join(words)
 
 
 def _key_table(spec: Spec, head: PartHead) -> list[Row]:

@@ -3,18 +3,22 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from etils import epath
 
 from pdisco_jax.config.settings import check_setting
+from pdisco_jax.data.transforms import UNNORMALISED, Normalisation
 from pdisco_jax.methods.pdiscoformer.head import PartHead
 from pdisco_jax.methods.prototypes.head import PrototypeHead
 from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.runtime.files import as_path, atomically, refuse_existing
+from pdisco_jax.runtime.files import as_path, atomically, refuse_existing, write_json
 from pdisco_jax.weights import authors, prototype_authors
-from pdisco_jax.weights.backbone import Backbone
+from pdisco_jax.weights.backbone import Backbone, timm_config, timm_name
+from pdisco_jax.weights.card import model_card
 from pdisco_jax.weights.loading import load_weights
 from pdisco_jax.weights.model import Model, save_model
+from pdisco_jax.weights.settings import CONFIG_FILE, Settings
 from pdisco_jax.weights.tensors import FILE_SUFFIXES, TORCH_SUFFIXES, WEIGHTS_FILE, Tensors, write_tensors
 
 log = logging.getLogger(__name__)
@@ -41,7 +45,9 @@ def convert(
         weights = _resized(weights, image_size)
 
     if isinstance(weights, Backbone):
-        _write_state_dict(weights.to_torch(), destination)
+        if _names_a_file(destination) and not _stands_alone(weights):
+            raise UserError(f"This backbone needs a {CONFIG_FILE} beside it. Name a folder, and not a file.")
+        _write_state_dict(weights.to_torch(), destination, timm_config(weights.spec))
     elif to == "torch":
         _write_for_the_authors(weights, destination)
         if weights.second_look:
@@ -54,7 +60,7 @@ def convert(
     else:
         if class_names:
             weights = dataclasses.replace(weights, class_names=weights.names_for(class_names))
-        save_model(weights, destination)
+        save_model(weights, destination, model_card(weights))
 
 
 def _resized(weights: Model | Backbone, image_size: int) -> Model | Backbone:
@@ -71,23 +77,50 @@ def _write_for_the_authors(model: Model, destination: epath.Path) -> None:
             "The authors' model cannot merge or drop parts. Convert the model that this was edited from."
         )
     if type(model.head) is PartHead:  # a subclass may hold more than the authors' layout can
-        _write_state_dict(authors.to_torch(model), destination)
+        tensors, spec = authors.to_torch(model), model.backbone
+        if (
+            destination.suffix.lower() == ".pt"
+        ):  # their snapshot's fields, of which evaluation reads the first
+            write_tensors(
+                destination, tensors, "model_state", optimizer_state={}, scaler_state={}, finished_epoch=0
+            )
+        else:
+            _write_state_dict(tensors, destination, authors.hub_config(model) | timm_config(spec))
         log.info("In the authors' code, build the model with %s.", authors.flags(model))
+        if not _names_a_file(destination):
+            log.info(
+                "Give `from_pretrained` timm_backbone=%r, input_size=%d.", timm_name(spec), spec.image_size
+            )
+        if model.normalisation not in (Normalisation(), UNNORMALISED):
+            log.warning("Their code normalises as for ImageNet. Change that to %s.", model.normalisation)
     elif type(model.head) is not PrototypeHead:
         raise UserError("Only PDiscoFormer's, PDiscoNet's and part prototypes' heads have a PyTorch form.")
     elif destination.suffix.lower() not in TORCH_SUFFIXES:
         raise UserError("The authors keep part prototypes in a ckpt.pth. Name a .pth file.")
     else:
-        write_tensors(destination, *prototype_authors.to_torch(model))
+        tensors, hparams = prototype_authors.to_torch(model)
+        write_tensors(destination, tensors, "state_dict", hparams=hparams)
+
+
+def _stands_alone(backbone: Backbone) -> bool:
+    """Whether its tensors alone would be read as the same backbone."""
+    try:
+        read = Backbone.from_torch(backbone.to_torch(), Settings()).spec
+    except UserError:
+        return False
+    return all(
+        getattr(read, x, 0) == getattr(backbone.spec, x, 0) for x in ("mean", "std", "heads", "norm_epsilon")
+    )
 
 
 def _names_a_file(destination: epath.Path) -> bool:
     return destination.suffix.lower() in FILE_SUFFIXES
 
 
-def _write_state_dict(tensors: Tensors, destination: epath.Path) -> None:
+def _write_state_dict(tensors: Tensors, destination: epath.Path, config: dict[str, Any]) -> None:
     if _names_a_file(destination):
         write_tensors(destination, tensors)
     else:
         with atomically(destination) as draft:
             write_tensors(draft / WEIGHTS_FILE, tensors)
+            write_json(draft / CONFIG_FILE, config)

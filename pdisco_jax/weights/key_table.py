@@ -37,6 +37,32 @@ def matrix(name: str, key: str, rows: int, columns: int) -> Row:
     return Row(name, key, (columns, rows), (rows, columns), axes=(1, 0))
 
 
+def norm(name: str, key: str, width: int) -> list[Row]:
+    return [vector(f"{name}/scale", f"{key}.weight", width), vector(f"{name}/bias", f"{key}.bias", width)]
+
+
+def dense(name: str, key: str, inputs: int, outputs: int) -> list[Row]:
+    return [
+        matrix(f"{name}/kernel", f"{key}.weight", inputs, outputs),
+        vector(f"{name}/bias", f"{key}.bias", outputs),
+    ]
+
+
+def kernel(name: str, key: str, side: int, inputs: int, outputs: int) -> Row:
+    """A convolution's."""
+    return Row(
+        f"{name}/kernel",
+        f"{key}.weight",
+        (outputs, inputs, side, side),
+        (side, side, inputs, outputs),
+        (2, 3, 1, 0),
+    )
+
+
+def in_backbone(table: list[Row]) -> list[Row]:
+    return [dataclasses.replace(row, name=f"backbone/{row.name}") for row in table]
+
+
 def from_torch(table: list[Row], tensors: Tensors) -> Params:
     """Every key must be in the table, and the reverse. All faults are reported together."""
     shapes = {row.key: row.torch_shape for row in table}

@@ -20,12 +20,13 @@ from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import atomically, read_json, write_json
 from pdisco_jax.weights.backbone import Backbone, family_of
 from pdisco_jax.weights.exemplars import Exemplars, read_exemplars
+from pdisco_jax.weights.settings import CONFIG_FILE
 from pdisco_jax.weights.tensors import WEIGHTS_FILE, read_tensors, write_tensors
 
 FORMAT_VERSION = 3  # 1 had no second look, and 2 no perceptual hashes, part names or flags
 _JSON_TYPES: dict[Any, tuple[type, ...]] = {int: (int,), float: (int, float), bool: (bool,), str: (str,)}
 _REFERENCES = "trust/references"
-CONFIG_FILE = "config.json"
+CARD_FILE = "README.md"
 MODEL_FOLDER, METRICS_FILE = "model", "metrics.json"  # inside a run
 
 
@@ -83,7 +84,7 @@ class Model:
         return tuple(class_names)
 
 
-def save_model(model: Model, folder: epath.Path) -> None:
+def save_model(model: Model, folder: epath.Path, card: str = "") -> None:
     backbone: Any = model.backbone
     description = {
         "format_version": FORMAT_VERSION,
@@ -109,6 +110,8 @@ def save_model(model: Model, folder: epath.Path) -> None:
     references = {} if model.trust.references is None else {_REFERENCES: model.trust.references}
     with atomically(folder) as draft:
         write_tensors(draft / WEIGHTS_FILE, model.params | references)
+        if card:
+            (draft / CARD_FILE).write_bytes(card.encode())
         write_json(draft / CONFIG_FILE, description)
 
 
@@ -156,7 +159,7 @@ def _checked_shapes(model: Model) -> dict[str, tuple[int, ...]]:
     """The shapes of the parameters, once the values that tracing would let pass are checked."""
     head, (mean, std) = model.head, np.array(dataclasses.astuple(model.normalisation), float).reshape(2, 3)
     for owner in (head, model.backbone, model.trust):
-        for field in dataclasses.fields(owner):  # type: ignore[arg-type]
+        for field in dataclasses.fields(owner):
             kinds = _JSON_TYPES.get(field.type)
             if kinds and field.name != "name" and type(value := getattr(owner, field.name)) not in kinds:
                 raise TypeError(f"{field.name} is {value!r}")

@@ -7,25 +7,27 @@ import numpy as np
 from pdisco_jax.backbones.vit import SIZES, ViTSpec
 from pdisco_jax.methods.prototypes.head import PrototypeHead
 from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.weights import dinov2, key_table
+from pdisco_jax.weights import key_table, vit
 from pdisco_jax.weights.key_table import Row, side_of
 from pdisco_jax.weights.model import Model
+from pdisco_jax.weights.settings import Settings
 from pdisco_jax.weights.tensors import Tensors
 from pdisco_jax.weights.torch_files import HPARAMS
+from pdisco_jax.weights.vit_layouts import to_meta_dinov2
 
-_BACKBONE = "backbone.dino."
+BACKBONE = "backbone.dino."
 _IMAGE_SIZE = 224
 _PRETRAINED = SIZES["base"]  # whose depth and grid ViT-S shares
 
 
 def has_head(tensors: Tensors) -> bool:
-    return "prototypes" in tensors and any(key.startswith(_BACKBONE) for key in tensors)
+    return "prototypes" in tensors and any(key.startswith(BACKBONE) for key in tensors)
 
 
 def from_torch(tensors: Tensors) -> Model:
     settings = {key.removeprefix(HPARAMS): x.item() for key, x in tensors.items() if key.startswith(HPARAMS)}
-    weights = {key.removeprefix(_BACKBONE): x for key, x in tensors.items() if not key.startswith(HPARAMS)}
-    spec = dinov2.infer_spec(weights := dinov2.to_timm_layout(weights))
+    weights = {key.removeprefix(BACKBONE): x for key, x in tensors.items() if not key.startswith(HPARAMS)}
+    spec, weights = vit.recognise(weights, Settings())
     spec = spec.replace(inserted=int(settings.get("num_splits", max(spec.depth - _PRETRAINED.depth, 0))))
     head = PrototypeHead(
         num_parts=side_of(weights, "prototypes", 1),
@@ -43,7 +45,10 @@ def to_torch(model: Model) -> tuple[Tensors, dict[str, Any]]:
     if head.concepts:
         raise UserError("The authors' code has no concept bottleneck, so this model has no form there.")
     if not (
-        isinstance(spec, ViTSpec) and spec.registers and not spec.swiglu and spec.image_size == _IMAGE_SIZE
+        isinstance(spec, ViTSpec)
+        and spec.registers
+        and not (spec.swiglu or spec.rotary)
+        and spec.image_size == _IMAGE_SIZE
     ):
         raise UserError(f"The authors' code takes only DINOv2 with registers, at {_IMAGE_SIZE} pixels.")
     if spec.width > _PRETRAINED.width:
@@ -63,11 +68,11 @@ def to_torch(model: Model) -> tuple[Tensors, dict[str, Any]]:
         "data_root": "datasets",
         "log_dir": "logs",
     }
-    return {_BACKBONE + key: x for key, x in dinov2.to_original_layout(tensors).items()} | own, settings
+    return {BACKBONE + key: x for key, x in to_meta_dinov2(tensors).items()} | own, settings
 
 
 def _key_table(spec: ViTSpec, head: PrototypeHead) -> list[Row]:
-    return [*dinov2.key_table(spec), *_head_rows(spec, head)]
+    return [*vit.key_table(spec), *_head_rows(spec, head)]
 
 
 def _head_rows(spec: ViTSpec, head: PrototypeHead) -> list[Row]:

@@ -1,38 +1,36 @@
 """ResNets in the layout that torchvision and timm share."""
 
 import collections
-import dataclasses
 import re
 
 from pdisco_jax.backbones.resnet import ResNetSpec
-from pdisco_jax.weights.key_table import Row, side_of, vector
+from pdisco_jax.weights.key_table import Row, in_backbone, kernel, side_of, vector
+from pdisco_jax.weights.settings import Settings
 from pdisco_jax.weights.tensors import Tensors
 
 SPEC = ResNetSpec
 
 _NORM = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
-_IGNORED = re.compile(r"fc\.(weight|bias)|.*\.num_batches_tracked")  # ImageNet's classifier, and counters
+ANCHOR = r"layer1\.0\.conv1\.weight"
 
 
-def matches(tensors: Tensors) -> bool:
-    return "layer1.0.conv1.weight" in tensors
-
-
-def to_timm_layout(tensors: Tensors) -> Tensors:
-    return {key: tensor for key, tensor in tensors.items() if not _IGNORED.fullmatch(key)}
-
-
-def infer_spec(tensors: Tensors) -> ResNetSpec:
+def recognise(tensors: Tensors, _: Settings) -> tuple[ResNetSpec, Tensors]:
+    tensors = {key: tensor for key, tensor in tensors.items() if not key.endswith(".num_batches_tracked")}
     stages = collections.Counter(x[:6] for x in tensors if re.fullmatch(r"layer\d\.\d+\.conv1\.weight", x))
     depths = tuple(stages[layer] for layer in sorted(stages))
-    return ResNetSpec(depths, "layer1.0.conv3.weight" in tensors, side_of(tensors, "conv1.weight", 0))
+    return ResNetSpec(
+        depths, "layer1.0.conv3.weight" in tensors, side_of(tensors, "conv1.weight", 0)
+    ), tensors
+
+
+def timm_name(spec: ResNetSpec) -> str:
+    return f"resnet{2 + sum(spec.depths) * (3 if spec.bottleneck else 2)}"
 
 
 def key_table(spec: ResNetSpec) -> list[Row]:
     def unit(name: str, convolution: str, norm: str, side: int, inputs: int, outputs: int) -> list[Row]:
-        shapes = (outputs, inputs, side, side), (side, side, inputs, outputs)
         return [
-            Row(f"{name}/convolution/kernel", f"{convolution}.weight", *shapes, axes=(2, 3, 1, 0)),
+            kernel(f"{name}/convolution", convolution, side, inputs, outputs),
             *(vector(f"{name}/norm/{ours}", f"{norm}.{theirs}", outputs) for ours, theirs in _NORM.items()),
         ]
 
@@ -47,4 +45,4 @@ def key_table(spec: ResNetSpec) -> list[Row]:
                 keys = f"{key}.conv{n + 1}", f"{key}.bn{n + 1}"
                 table += unit(f"{name}/unit_{n}", *keys, side, width, outputs)
                 width = outputs
-    return [dataclasses.replace(row, name=f"backbone/{row.name}") for row in table]
+    return in_backbone(table)

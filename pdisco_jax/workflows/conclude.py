@@ -25,8 +25,9 @@ from pdisco_jax.runtime.escaping import csv_bytes
 from pdisco_jax.runtime.files import json_bytes
 from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.training.run_folder import PICTURE_FILE, SUGGESTIONS_FILE
+from pdisco_jax.weights.card import model_card
 from pdisco_jax.weights.exemplars import EXEMPLARS_FILE, encode_exemplars
-from pdisco_jax.weights.model import METRICS_FILE, MODEL_FOLDER
+from pdisco_jax.weights.model import CARD_FILE, METRICS_FILE, MODEL_FOLDER
 from pdisco_jax.workflows.evaluate import Scorer, findings_for
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,10 @@ def conclude(
     scores = evaluator.whole_photos(params, model, dataset.scored_split)
     scores |= evaluator.evaluate(params, dataset.scored_split, findings)
     out.write(METRICS_FILE, json_bytes(scores))
+    if (
+        out.is_ours(card := f"{MODEL_FOLDER}/{CARD_FILE}") or not (out.path / card).exists()
+    ):  # Users add to it.
+        out.write(card, model_card(model.stored, scores).encode())
     out.write(PICTURE_FILE, overlays.encoded(picture_of(forward, params, examples, model.part_names), "PNG"))
     if suggested:
         out.write(SUGGESTIONS_FILE, csv_bytes([["path"], *([example.image.origin] for example in suggested)]))

@@ -69,6 +69,8 @@ def test_pytorch_files(tmp_path, pdisco, torch, form):
     pdisco("convert", tmp_path / "snapshot_best.pt", tmp_path / "ours")
     pdisco("convert", tmp_path / "ours", tmp_path / "back.pt", "--to=torch")
     back = torch.load(tmp_path / "back.pt", weights_only=True)
+    assert back.keys() == {"model_state", "optimizer_state", "scaler_state", "finished_epoch"}
+    back = back["model_state"]
     np.testing.assert_equal({key: x.numpy() for key, x in back.items()}, TENSORS)
 
 
@@ -89,7 +91,7 @@ def test_a_truncated_pytorch_file(tmp_path, refused_file, torch):
 
 def test_without_pytorch_the_extra_is_named(tmp_path, refused_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    (tmp_path / "source.pt").touch()
+    (tmp_path / "source.pt").write_bytes(b"PK")
     assert "Install the 'torch' extra" in refused_file(tmp_path / "source.pt")
 
 

@@ -18,9 +18,9 @@ from pdisco_jax.data.transforms import View
 from pdisco_jax.inference import feature_cache
 from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.report.monitor import Monitor
-from pdisco_jax.weights import dinov2
 from pdisco_jax.weights.backbone import Backbone
 from pdisco_jax.weights.loading import load_model
+from pdisco_jax.weights.vit_layouts import to_meta_dinov2
 from pdisco_jax.workflows.evaluate import Scorer
 from tests.helpers import DATA, RESNET, TINY, VIT, VIT_SMALL, as_flags, assert_close, load_backbone
 from tests.layouts import jpeg, write, write_attributes, write_cub
@@ -67,7 +67,7 @@ def run(command, tmp_path_factory):
 def authors_checkpoint(backbone, prototypes):
     """The release's keys, around any backbone."""
     spec, params = load_backbone(backbone)
-    tensors = dinov2.to_original_layout(Backbone(*spec.expanded(params, 1)).to_torch())
+    tensors = to_meta_dinov2(Backbone(*spec.expanded(params, 1)).to_torch())
     head = {"prototypes": prototypes, "classifier.weights": np.zeros_like(prototypes[1:, :, 0])}
     return {f"backbone.dino.{key}": np.ascontiguousarray(x) for key, x in tensors.items()} | head
 

@@ -1,4 +1,4 @@
-"""DINO k-means (Amir et al., 2022), on DINOv2 and without the CRF. It clusters, and has no classifier."""
+"""DINO k-means (Amir et al., 2022), without the CRF. It clusters, and has no classifier."""
 
 from typing import Any
 
