@@ -11,6 +11,8 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ CASES = {
     "train": ["train"],
     "prototypes": ["prototypes"],
     "inference": ["inference"],
-    "epoch": ["train", "pipeline", "epoch"],
+    "epoch": ["train", "pipeline", "reading", "epoch"],
 }
 PEER_MODES = {"eager": "PyTorch, float32 eager", "compiled": "PyTorch, bfloat16 compiled"}
 
@@ -58,11 +60,44 @@ def compare(args: argparse.Namespace) -> list[dict[str, Any]]:
     return rows
 
 
+def compare_commands(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Whole commands with warm caches, beside `torch_jobs.py` on the same files."""
+    model, rows = ("--backbone", args.backbone, "--image-size", args.image_size), []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary, "commands")
+        ours = [sys.executable, "-m", "pdisco_jax", "benchmark", "--json", "--commands", args.commands]
+        report, _ = run(
+            *ours, "--backbones", args.backbone, "--image-sizes", args.image_size, "--keep", folder
+        )
+        for row in report["results"]:
+            labels = {"case": row["command"], "photos": row["photos"]}
+            rows.append(row | labels | {"program": "pdisco_jax"})
+            if row["command"] in ("evaluate", "predict"):
+                job = [
+                    args.torch_python,
+                    PEER.with_name("torch_jobs.py"),
+                    row["command"],
+                    folder / "photos/test",
+                ]
+                seconds = {}
+                for state in ("cold_seconds", "warm_seconds"):
+                    start = time.perf_counter()
+                    run(*job, folder / "torch", *model)
+                    seconds[state] = time.perf_counter() - start
+                speed = row["photos"] / seconds["warm_seconds"]
+                rates = {"images_per_second": speed, "our_speed_over_this": row["images_per_second"] / speed}
+                rows.append(labels | seconds | rates | {"program": PEER_MODES["compiled"]})
+    return rows
+
+
 def as_table(rows: list[dict[str, Any]]) -> str:
     columns = {
         "case": ("case", "{}", None),
         "batch_size": ("batch", "{}", None),
+        "photos": ("photos", "{}", None),
         "program": ("program", "{}", None),
+        "cold_seconds": ("cold, s", "{:.1f}", None),
+        "warm_seconds": ("warm, s", "{:.1f}", None),
         "images_per_second": ("images/s", "{:.2f}", None),
         "our_speed_over_this": ("ours / this", "{:.2f}x", None),
         "share_of_product_rate": ("of peak", "{:.0%}", None),
@@ -81,17 +116,20 @@ def as_table(rows: list[dict[str, Any]]) -> str:
 
 
 if __name__ == "__main__":
-    on_gpu = accelerator_extra() == "cuda"
+    on_gpu = (accelerator_extra() or "").startswith("cuda")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch and timm")
     parser.add_argument("--backbone", choices=("small", "base"), default="base" if on_gpu else "small")
     parser.add_argument("--image-size", type=int, default=518 if on_gpu else 224)
     parser.add_argument("--batch-size", type=int, default=32 if on_gpu else 8, help="for training")
     parser.add_argument("--accumulation-steps", type=int, default=1, help="ours alone")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--modes", nargs="*", choices=PEER_MODES, default=list(PEER_MODES))
+    photos = 11_788 if on_gpu else 800
+    parser.add_argument("--commands", type=int, default=photos, metavar="PHOTOS", help="0 leaves them out")
     parser.add_argument("--seconds", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    print((json.dumps if arguments.json else as_table)(compare(arguments)))
+    results = compare(arguments) + (compare_commands(arguments) if arguments.commands else [])
+    print((json.dumps if arguments.json else as_table)(results))

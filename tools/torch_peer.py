@@ -149,6 +149,14 @@ def check_against_the_authors() -> None:
     torch_prototypes.check_against_the_authors(ORACLES)
 
 
+def in_bfloat16(model: nn.Module) -> nn.Module:
+    model.bfloat16_products = True
+    for layer in model.blocks.modules():
+        if isinstance(layer, nn.Linear) and not layer.weight.requires_grad:  # it needs rounding only once
+            layer.bfloat16()
+    return model
+
+
 def measure(args: argparse.Namespace) -> dict[str, object]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if args.case == "prototypes":
@@ -158,10 +166,7 @@ def measure(args: argparse.Namespace) -> dict[str, object]:
     else:
         model = Peer(args.image_size, WIDTHS[args.backbone], 12, 4, parts=8, classes=200).to(device)
     if tuned := args.mode == "compiled":
-        model.bfloat16_products = True
-        for layer in model.blocks.modules():
-            if isinstance(layer, nn.Linear) and not layer.weight.requires_grad:  # it needs rounding only once
-                layer.bfloat16()
+        in_bfloat16(model)
     shape = (args.batch_size, args.image_size, args.image_size, 3)
     pixels = torch.randint(256, shape, dtype=torch.uint8, device=device)
     labels = torch.randint(200, shape[:1], device=device)

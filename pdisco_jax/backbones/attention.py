@@ -10,23 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from pdisco_jax.backbones.matmul import wide_matmul
+
 Heads = Float[Array, "batch tokens heads head_size"]
 Kernel = Callable[[Heads, Heads, Heads], Heads]
 
 
-def precision_for(dtype: jnp.dtype) -> jax.lax.Precision | None:
-    """Accelerators round float32 matmuls to fewer bits unless they are told not to."""
-    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
-
-
-@jax.checkpoint  # The weights grow with the square of the length, so the backward pass recomputes them.
-def xla_attention(query: Heads, key: Heads, value: Heads) -> Heads:
-    def matmul(a: Array, b: Array) -> Array:
-        return jnp.matmul(a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
-
+# The weights grow with the square of the length, so the backward pass recomputes them.
+@functools.partial(jax.checkpoint, static_argnums=0)
+def attention_by(matmul: Callable[[Array, Array], Array], query: Heads, key: Heads, value: Heads) -> Heads:
     query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
-    weights = jax.nn.softmax(matmul(query, key.mT)).astype(value.dtype)
-    return matmul(weights, value).astype(value.dtype).swapaxes(1, 2)
+    return matmul(jax.nn.softmax(matmul(query, key.mT)), value).astype(value.dtype).swapaxes(1, 2)
+
+
+xla_attention = functools.partial(attention_by, wide_matmul)
 
 
 @jax.custom_vjp

@@ -28,20 +28,28 @@ class Compute:
     # A CPU waits for memory more than for arithmetic, so it takes an image or two at a time, which stay
     # in its cache, and recomputes more in the backward pass.
     chunked: bool = False
+    float8: bool = False  # for the dense layers' operands, beside a `precision` of bfloat16
+
+    @property
+    def name(self) -> str:
+        """As `model.precision` has it."""
+        return "float8" if self.float8 else self.precision
 
 
 def choose_compute(
-    spec: Any, precision: str = "auto", attention: str = "auto", remat: bool = False, fast: bool = False
+    spec: Any, precision: str = "auto", attention: str = "auto", remat: bool = False
 ) -> Compute:
-    """Resolves the `auto` settings for a backbone's `Spec`, and logs the choice.
-
-    With `fast`, a CPU that gains from bfloat16 uses it too.
-    """
+    """Resolves the `auto` settings for a backbone's `Spec`, and logs the choice."""
     check_setting("model.precision", precision)
     check_setting("model.attention", attention)
     platform = jax.default_backend()
     if precision == "auto":
-        precision = "bfloat16" if _has_bfloat16(platform) and (fast or platform != "cpu") else "float32"
+        gains = platform != "cpu" or spec.heads  # A CPU has no fast convolutions in bfloat16.
+        precision = "bfloat16" if gains and _has_bfloat16(platform) else "float32"
+    if float8 := precision == "float8":
+        precision = "bfloat16"
+        if not spec.heads:
+            raise UserError("float8 is for a ViT. Use precision=auto.")
     fused = {"gpu": "cudnn", "tpu": "pallas"}.get(platform, "xla") if precision == "bfloat16" else "xla"
     kernel = "xla" if not spec.heads else fused if attention == "auto" else attention
     shape = spec.tokens, spec.heads, spec.head_size
@@ -50,8 +58,9 @@ def choose_compute(
             raise UserError(f"{kernel} attention does not work here: {fault}. Use attention=auto.")
         log.warning("Not using %s attention: %s.", kernel, fault)
         kernel = "xla"
-    log.info("Precision: %s.%s", precision, f" Attention: {kernel}." if spec.heads else "")
-    return Compute(precision, kernel, remat, chunked=platform == "cpu")
+    compute = Compute(precision, kernel, remat, platform == "cpu", float8)
+    log.info("Precision: %s.%s", compute.name, f" Attention: {kernel}." if spec.heads else "")
+    return compute
 
 
 def _has_bfloat16(platform: str) -> bool:

@@ -8,9 +8,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pdisco_jax.backbones.attention import precision_for
 from pdisco_jax.backbones.base import Grid, Grids, Module, Params, grid_for
 from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.backbones.matmul import precision_for
 from pdisco_jax.backbones.stages import StagedSpec
 from pdisco_jax.backbones.transformer import Dense, LayerNorm, gelu
 

@@ -7,11 +7,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from pdisco_jax.backbones.attention import KERNELS, Heads, precision_for
+from pdisco_jax.backbones import on_cpu
+from pdisco_jax.backbones.attention import KERNELS, Heads, attention_by
 from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.backbones.matmul import float8_matmul, precision_for
 
 Tokens = Float[Array, "batch tokens width"]
 
@@ -35,11 +36,14 @@ class Dense(nn.Module):
             bias *= np.repeat([1, 0, 1], self.outputs // 3)
 
         def matmul(kernel: Array, bias: Array) -> Array:
-            # On a CPU, XLA uses its fast bfloat16 library only for a float32 result.
-            result = jnp.float32 if self.compute.chunked else dtype
-            operands = x.astype(dtype), kernel.astype(dtype)
-            y = jnp.matmul(*operands, precision=precision_for(dtype), preferred_element_type=result)
-            return y + bias.astype(result)
+            if self.compute.float8:
+                y = float8_matmul(x.astype(dtype), kernel.astype(dtype))
+                return y + bias.astype(jnp.float32 if self.compute.chunked else dtype)
+            if self.compute.chunked:
+                rows = on_cpu.matmul(x.reshape(-1, x.shape[-1]), kernel.astype(dtype))
+                return rows.reshape(*x.shape[:-1], -1) + bias
+            y = jnp.matmul(x.astype(dtype), kernel.astype(dtype), precision=precision_for(dtype))
+            return y + bias.astype(dtype)
 
         if splits == 1:
             return matmul(kernel, bias)
@@ -94,9 +98,11 @@ class Block(nn.Module):
     gives_keys: bool = False
 
     @nn.compact
-    def __call__(self, stream: Tokens) -> Tokens:
+    def __call__(self, stream: Tokens) -> tuple[Tokens, tuple[Heads, Heads]]:
+        """The new stream, and the attention's query and key."""
         spec, dense = self.spec, functools.partial(Dense, compute=self.compute)
         norm = functools.partial(LayerNorm, epsilon=spec.norm_epsilon)
+        kept = functools.partial(on_cpu.kept, compute=self.compute)
 
         def layer_scale(name: str) -> Array:
             return (
@@ -105,29 +111,44 @@ class Block(nn.Module):
 
         x = stream.reshape(-1, spec.width)  # XLA fuses more into a matmul whose result is not reshaped
 
-        qkv = dense(3 * spec.width, has_key_bias=not spec.rotary, name="qkv")(
-            norm(name="attention_norm")(x), splits=3
-        )
+        x = on_cpu.stores_cotangent(x) if self.compute.chunked else x
+        normed = norm(name="attention_norm")(kept(x))
+        qkv = dense(3 * spec.width, has_key_bias=not spec.rotary, name="qkv")(normed, splits=3)
+        if self.compute.precision != "float32":  # In float32 they are computed again, to save memory.
+            qkv = map(kept, qkv)
         query, key, value = (piece.reshape(*stream.shape[:2], spec.heads, spec.head_size) for piece in qkv)
         plain_key = key
         if spec.rotary:
             query, key = rotated(query, spec.grid), rotated(key, spec.grid)
-        self.sow("intermediates", "query_and_key", (query, key))
-        attended = KERNELS[self.compute.attention](query, key, value).reshape(x.shape)
+        operands = (y.astype(self.compute.precision) for y in (query, key, value))
+        attended = self._attend(*operands).reshape(x.shape)
         update = dense(spec.width, name="projection")(attended)
         x += layer_scale("attention_gain") * update
 
-        x = checkpoint_name(x, "kept")
         mlp_in = dense(spec.mlp_width * (2 if spec.swiglu else 1), name="mlp_in")
-        hidden = checkpoint_name(mlp_in(norm(name="mlp_norm")(x)), "kept")
+        hidden = kept(mlp_in(norm(name="mlp_norm")(kept(x))))
         update = dense(spec.width, name="mlp_out")((_swiglu if spec.swiglu else gelu)(hidden))
         x += layer_scale("mlp_gain") * update
-        return plain_key.reshape(stream.shape).astype(x.dtype) if self.gives_keys else x.reshape(stream.shape)
+        return (plain_key.astype(x.dtype) if self.gives_keys else x).reshape(stream.shape), (query, key)
+
+    def _attend(self, *operands: Heads) -> Heads:
+        if self.compute.chunked and self.compute.attention == "xla":
+            return attention_by(on_cpu.matmul, *operands)
+        return KERNELS[self.compute.attention](*operands)
 
 
-def block_type(compute: Compute) -> type[Block]:
-    if compute.remat:
-        return nn.remat(Block)
-    if compute.chunked:
-        return nn.remat(Block, policy=jax.checkpoint_policies.save_only_these_names("kept"))
-    return Block
+# Blocks are alike, so these trace and lower one for all. That saves a second at each start.
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def init_block(block: Block, key: Array) -> Any:
+    return block.init(key, jnp.zeros((1, block.spec.tokens, block.spec.width)))["params"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def apply_block(block: Block, params: Any, stream: Tokens) -> Any:
+    apply = block.apply
+    if block.compute.remat or block.compute.chunked:
+        names = () if block.compute.remat else (on_cpu.KEPT,)
+        apply = jax.checkpoint(apply, policy=jax.checkpoint_policies.save_only_these_names(*names))
+    return apply({"params": params}, stream)

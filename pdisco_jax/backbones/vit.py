@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from pdisco_jax.backbones.attention import Heads
 from pdisco_jax.backbones.base import Features, Grid, Grids, Module, Params, Spec, grid_for
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.backbones.transformer import LayerNorm, Tokens, block_type
+from pdisco_jax.backbones.transformer import Block, LayerNorm, Tokens, apply_block, init_block
 from pdisco_jax.runtime import resampling
 from pdisco_jax.runtime.errors import UserError
 
@@ -120,12 +120,14 @@ class ViT(Module):
     @nn.compact
     def __call__(self, x: Float[Array, "batch size size 3"] | Tokens) -> Grids:
         """From images, or from the stream that `features` cut before the first inserted block."""
-        spec, block = self.spec, block_type(self.compute)
+        spec = self.spec
         insertions = spec.insertions or [spec.depth]
         streams = {0: self._embed(x)} if x.ndim == 4 else {insertions[0]: x}
         for index in range(min(streams), spec.depth):
-            gives_keys = spec.output == "keys" and index == spec.depth - 1
-            streams[index + 1] = block(spec, self.compute, gives_keys, name=f"block_{index}")(streams[index])
+            block = Block(spec, self.compute, spec.output == "keys" and index == spec.depth - 1, parent=None)
+            params = self.variable("params", f"block_{index}", self._new_block, block).value
+            streams[index + 1], query_and_key = apply_block(block, params, streams[index])
+            self.sow("intermediates", "query_and_key", query_and_key)
 
         def as_grid(stream: Tokens) -> Grid:
             return stream[:, -(spec.grid**2) :].reshape(-1, spec.grid, spec.grid, spec.width)
@@ -137,6 +139,9 @@ class ViT(Module):
         if not spec.inserted:
             return Grids(tokens, tokens, tokens)
         return Grids(tokens, norm(as_grid(streams[insertions[-1]])), as_grid(streams[insertions[0]]))
+
+    def _new_block(self, block: Block) -> Any:
+        return init_block(block, self.make_rng("params"))
 
     def _embed(self, images: Array) -> Tokens:
         spec, patch, batch = self.spec, self.spec.patch_size, images.shape[0]
@@ -167,8 +172,7 @@ class ViT(Module):
         (tokens, *_), state = self.apply(variables, images, mutable="intermediates")
         sown = state["intermediates"]
         (stream,) = sown["stream"]
-        blocks = [sown[f"block_{n}"] for n in range(spec.depth) if n not in spec.insertions]
-        original = [block["query_and_key"][0] for block in blocks]
+        original = [x for n, x in enumerate(sown["query_and_key"]) if n not in spec.insertions]
         query, key = original[-1]
         attention = {"attention": _weights(query[:, :1], key)[:, 0]}
         attention |= {"rollout": _roll_out(original)} if rollout else {}

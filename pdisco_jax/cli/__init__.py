@@ -1,6 +1,8 @@
 """The `pdisco` command. Each subcommand imports JAX only when it runs, so that help is instant."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import logging
 import sys
@@ -27,6 +29,11 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     log_to_stderr()
+    if (
+        argv is None
+    ):  # The process is ours. Collecting among JAX's imports and at exit would take half a second.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     for library in ("gcsfs", "absl"):  # gcsfs and orbax log a traceback for each error that they raise
         logging.getLogger(library).setLevel(logging.CRITICAL)
     try:

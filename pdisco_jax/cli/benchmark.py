@@ -3,16 +3,21 @@
 import argparse
 import contextlib
 import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from pdisco_jax.cli import options
 
-_CASES = ("train", "prototypes", "inference", "pipeline", "epoch")
+_CASES = ("train", "prototypes", "inference", "pipeline", "reading", "epoch")
 _HEADINGS = "case,ViT,pixels,devices,batch,images/s,spread ±,compile s,memory GB,of peak"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cases", nargs="+", choices=_CASES, default=_CASES)
+    whole = "instead, time the fast recipe, evaluate and predict on this many drawn photos"
+    parser.add_argument("--commands", type=options.count, metavar="PHOTOS", help=whole)
+    parser.add_argument("--keep", metavar="DIR", help="a new folder for those photos and outputs")
     parser.add_argument("--backbones", nargs="+", choices=("small", "base", "large", "giant"))
     parser.add_argument("--image-sizes", nargs="+", type=options.count, metavar="PIXELS")
     parser.add_argument("--num-devices", nargs="+", type=options.whole_number, help="(default: 1 and all)")
@@ -27,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.commands:
+        _run_commands(args)
+        return
     import jax
 
     from pdisco_jax.workflows.benchmark.suite import describe_machine, run_suite
@@ -40,6 +48,22 @@ def run(args: argparse.Namespace) -> None:
         rows = list(run_suite(Clock(args.seconds, args.repeats), *grid, settings))
     machine = describe_machine()
     print(json.dumps(machine | {"results": rows}) if args.json else _table(rows, machine))
+
+
+def _run_commands(args: argparse.Namespace) -> None:
+    from tabulate import tabulate
+
+    from pdisco_jax.backbones.vit import SIZES
+    from pdisco_jax.runtime.files import as_path, refuse_existing
+    from pdisco_jax.workflows.benchmark.commands import time_commands
+
+    spec = SIZES[(args.backbones or ["small"])[0]]
+    spec = spec.replace(grid=spec.grid_for((args.image_sizes or [224])[0]))
+    flags = [f"--{name}={getattr(args, name)}" for name in ("precision", "attention")]
+    refuse_existing(*[as_path(args.keep)] if args.keep else [])
+    with tempfile.TemporaryDirectory() as folder:
+        rows = list(time_commands(Path(args.keep or folder), spec, args.commands, flags))
+    print(json.dumps({"results": rows}) if args.json else tabulate(rows, "keys", "plain", ".1f"))
 
 
 def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> str:

@@ -73,7 +73,7 @@ SHARED = {
     "model.second_look": Setting(False),
     "model.enlargement": Setting(1, positive=True, below=15),
     "model.thumbnails": Setting(True, free=True),
-    "model.precision": Setting("auto", ("auto", "bfloat16", "float32")),
+    "model.precision": Setting("auto", ("auto", "bfloat16", "float32", "float8")),
     "model.attention": Setting("auto", ("auto", "cudnn", "pallas", "xla"), free=True),
     "loss.classification": Setting(1.0),
     "optimizer.name": Setting("adam", ("adam", "sgd")),

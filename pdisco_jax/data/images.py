@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import io
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -18,10 +17,11 @@ from pdisco_jax.data.jpeg_ends import JPEG_START, with_end_marker
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.buckets import in_bucket
 from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.hardware import CORES
 from pdisco_jax.runtime.progress import progress_bar
 
 MAX_PIXELS = 500 * 10**6
-THREADS = min(os.cpu_count() or 1, 16)  # that decode. Each may hold a whole photo
+THREADS = min(CORES, 16)  # that decode. Each may hold a whole photo
 # Pillow's own limit lies below a phone's 200 megapixels.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 

@@ -1,17 +1,16 @@
 """Batches of uint8 images or of their cached features, read ahead by grain."""
 
 import contextlib
-import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-import grain
 import numpy as np
 
 from pdisco_jax.data import workers
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.transforms import View
 from pdisco_jax.runtime import hosts
+from pdisco_jax.runtime.hardware import CORES
 
 # An image is under "image", or its features are under "features".
 Batch = dict[str, Any]
@@ -31,6 +30,7 @@ def training_batches(
 
     A host reads its own share of each of the batch's `microbatches`.
     """
+    import grain
 
     def draw(example: Example, rng: np.random.Generator) -> Batch:
         if views := example.cached.get("training"):
@@ -44,8 +44,7 @@ def training_batches(
         epoch, index = divmod(position, used_per_epoch)  # passes over each epoch's partial batch
         return stream[epoch * per_epoch + index]
 
-    uses_threads = threads or examples[0].cached
-    processes = 0 if uses_threads else workers.count(len(steps), batch_size, 3 * view.size**2)
+    processes = 0 if threads else _processes(examples, view, len(steps), batch_size)
     return _prefetch(read, steps, np.arange(batch_size).reshape(microbatches, -1), threads, processes)
 
 
@@ -56,7 +55,7 @@ def evaluation_batches(
 
     Noise cannot be added to features, so with `noisy` a cached example also brings inputs for that pass.
     """
-    return _in_order(lambda index: _annotated(examples[index], view, noisy), len(examples), batch_size)
+    return _in_order(lambda index: _annotated(examples[index], view, noisy), examples, view, batch_size)
 
 
 def view_batches(
@@ -69,16 +68,26 @@ def view_batches(
         pixels = view.drawn(examples[position // each], np.random.default_rng(index))
         return {"image": pixels, "index": np.int32(index)}
 
-    return _in_order(read, len(examples) * each, batch_size)
+    return _in_order(read, examples, view, batch_size, each)
 
 
-def _in_order(read: Callable[[int], Batch], count: int, batch_size: int) -> Iterator[Batch]:
+def _in_order(
+    read: Callable[[int], Batch], examples: Sequence[Example], view: View, batch_size: int, each: int = 1
+) -> Iterator[Batch]:
     """The last batch is padded, and `valid` is False on the padding."""
+    count = len(examples) * each
 
     def padded(index: int) -> Batch:
         return {"index": np.int32(index), "valid": np.bool_(index < count)} | read(min(index, count - 1))
 
-    return _prefetch(padded, range(-(-count // batch_size)), np.arange(batch_size))
+    steps = -(-count // batch_size)
+    processes = _processes(examples, view, steps, batch_size)
+    return _prefetch(padded, range(steps), np.arange(batch_size), processes=processes)
+
+
+def _processes(examples: Sequence[Example], view: View, steps: int, batch_size: int) -> int:
+    """Cached features need no decoding, and each process would get a copy of them."""
+    return 0 if any(x.cached for x in examples[:1]) else workers.count(steps, batch_size, 3 * view.size**2)
 
 
 def _label(example: Example) -> Batch:
@@ -118,6 +127,8 @@ def _prefetch(
     read: Callable[[int], Any], numbers: range, places: np.ndarray, threads: int = 0, processes: int = 0
 ) -> Generator[Batch, None, None]:
     """This host's share of the batches with these `numbers`. `read` takes a position in the whole stream."""
+    import grain  # It brings Orbax, which `predict` would wait for.
+
     own = hosts.own_share(places).ravel().tolist()
     batch_size = len(own)
     indices = grain.MapDataset.range(numbers.start * batch_size, numbers.stop * batch_size)
@@ -125,7 +136,7 @@ def _prefetch(
     if processes:
         yield from workers.spread(views.batch(batch_size), processes)
         return
-    threads = threads or min(os.cpu_count() or 1, workers.MOST_THREADS)
+    threads = threads or min(CORES, workers.MOST_THREADS)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(2 * batch_size, threads))
     with contextlib.closing(views.to_iter_dataset(options).batch(batch_size).__iter__()) as batches:
         yield from batches

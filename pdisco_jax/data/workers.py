@@ -12,11 +12,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import grain
+from pdisco_jax.runtime.hardware import CORES
 
 MOST_THREADS = 8  # more are slower
 
-_FEWEST_IMAGES = 20_000  # to repay the seconds that processes take to start
+_FEWEST_IMAGES = 4_000  # to repay the seconds that processes take to start
 _BATCHES_HELD = 4  # by each process, in shared memory
 
 
@@ -25,12 +25,14 @@ def count(steps: int, batch_size: int, image_bytes: int) -> int:
     if steps * batch_size < _FEWEST_IMAGES or sys.platform != "linux":
         return 0
     room = shutil.disk_usage("/dev/shm").free // (2 * _BATCHES_HELD * batch_size * image_bytes)
-    processes = min(len(os.sched_getaffinity(0)) - 2, room, 32)
+    processes = min(CORES - 2, room, 32)
     return processes if processes >= MOST_THREADS - 2 else 0
 
 
-def spread(batches: grain.MapDataset, processes: int) -> Iterator[Any]:
+def spread(batches: Any, processes: int) -> Iterator[Any]:
     """The same batches in the same order, whatever the count."""
+    import grain
+
     alone = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
     options, script = grain.MultiprocessingOptions(processes), sys.modules["__main__"]
     shared = alone.mp_prefetch(options, worker_init_fn=_follow_the_parent).__iter__()

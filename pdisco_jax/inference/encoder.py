@@ -25,11 +25,11 @@ from pdisco_jax.methods.network import within
 from pdisco_jax.metrics.activations import perturbed
 from pdisco_jax.runtime import devices, hosts
 from pdisco_jax.runtime.devices import BY_IMAGE, REPLICATED
-from pdisco_jax.runtime.progress import prefetch, with_progress
+from pdisco_jax.runtime.progress import with_progress
 from pdisco_jax.runtime.rng import image_keys, random_key
 from pdisco_jax.weights.model import fingerprint
 
-_VERSION = 5  # of what a record means: raise it when a view or a backbone's `features` changes
+_VERSION = 6  # of what a record means: raise it when a view or a backbone's `features` changes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Encoder:
         """A name for each example's records, which changes with the weights, the image and its view."""
         network = self._method.network
         scopes = ["backbone", *(self._method.task.backbones if encoding.extras else ())]
-        spec, precision = network.backbone.spec, network.backbone.compute.precision
+        spec, precision = network.backbone.spec, network.backbone.compute.name
         model = list(map(self._fingerprint, scopes)), spec, precision, network.second_look
         shared = repr((_VERSION, model, network.normalisation, PIL.__version__, encoding))
         contents = digests([example.image for example in examples])
@@ -123,7 +123,9 @@ class Encoder:
             examples, encoding.view, places=places, each=encoding.count, batch_size=self._batch_size
         )
         count = len(examples) * encoding.count
-        for result in with_progress(prefetch(map(started, batches)), "Encoding", count, self._batch_size):
+        for result in with_progress(
+            devices.streamed(started, batches, self._mesh), "Encoding", count, self._batch_size
+        ):
             valid, features = hosts.gather(result)  # training shuffles, so every host needs them all
             records = np.empty(len(valid), record)
             for name, values in features.items():

@@ -1,10 +1,9 @@
 """Gathers every metric that a split's annotations allow."""
 
+import collections
 import functools
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from jaxtyping import Array
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.images import THREADS
 from pdisco_jax.data.pipeline import Batch
 from pdisco_jax.inference.forward import Forward, ForwardOutputs
 from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
@@ -31,7 +31,7 @@ from pdisco_jax.metrics.photo_masks import PhotoMasks
 from pdisco_jax.metrics.state import GROUPS, Scores, State, jackknife, total
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.devices import REPLICATED
-from pdisco_jax.runtime.progress import prefetch, progress_bar, with_progress
+from pdisco_jax.runtime.progress import in_threads, prefetch, progress_bar, with_progress
 
 log = logging.getLogger(__name__)
 
@@ -56,23 +56,28 @@ class Evaluator:
         )
 
     def evaluate(
-        self, params: Params, split: str, watch: Watch | None = None, brief: bool = False
+        self, params: Params, split: str, watch: Watch | None = None, model: Predictor | None = None
     ) -> dict[str, Any]:
-        """`watch` is shown each batch's outputs, in order. `brief` leaves out what needs further passes."""
+        """`watch` is shown each batch's outputs, in order. With no `model`, what costs more is left out."""
         forward, examples = self.forward, self.dataset.split(split)
-        noisy = needs_noise(examples) and forward.protocol == "default" and not brief
+        noisy = needs_noise(examples) and forward.protocol == "default" and model is not None
         batches = forward.run(params, examples, split, noisy=noisy)
-        results = ((clean.predicted, self._measure(clean, other, batch)) for batch, clean, other in batches)
+        results = prefetch((x.predicted, self._measure(x, other, batch)) for batch, x, other in batches)
+        states: dict[str, Any] = {}
 
-        def watched() -> Iterator[dict[str, State]]:
-            for outputs, states in prefetch(results):
+        def each_photo() -> Iterator[Outputs]:
+            for outputs, own in with_progress(results, f"Scoring {split}", len(examples), forward.batch_size):
+                states.update(total([states, own]))
+                outputs = hosts.gather(outputs) if watch or model else outputs
                 if watch:
-                    watch(hosts.gather(outputs))
-                yield states
+                    watch(outputs)
+                yield from map(outputs.of_image, range(forward.batch_size if model else 0))
 
-        states = total(with_progress(watched(), f"Scoring {split}", len(examples), forward.batch_size))
+        photos = each_photo()
+        of_masks = self._whole_photos(model, examples, photos) if model else {}
+        collections.deque(photos, maxlen=0)  # finishes the pass
         landmarks, training = states.pop("landmarks", None), None
-        if landmarks is not None and self.dataset.train and not brief:
+        if landmarks is not None and self.dataset.train and model:
             training = landmarks if split == "train" else self._training_landmarks(params)
 
         def without(group: int) -> Scores:
@@ -83,8 +88,8 @@ class Evaluator:
             is_kept = np.arange(len(landmarks.visible)) % GROUPS != group
             return scores | landmarks.replace(visible=landmarks.visible * is_kept[:, None]).error(training)
 
-        scores: dict[str, Any] = without(-1)
-        if not brief:
+        scores: dict[str, Any] = of_masks | without(-1)
+        if model:
             self.errors |= jackknife(without, len(examples))
             _say_what_is_missing(examples[0], scores)
         return scores | {
@@ -96,7 +101,7 @@ class Evaluator:
             "framing": self._network.framing,
             "second_look": self._network.second_look,
             "enlargement": self._network.head.enlargement,
-            "precision": self._network.backbone.compute.precision,
+            "precision": self._network.backbone.compute.name,
         }
 
     def _training_landmarks(self, params: Params) -> Landmarks:
@@ -186,26 +191,25 @@ class Evaluator:
     def _by_patch(self, values: Array) -> Array:
         return by_patch(values, self._network.backbone.spec.grid)
 
-    def whole_photos(self, params: Params, model: Predictor, split: str) -> dict[str, Any]:
+    def _whole_photos(
+        self, model: Predictor, examples: Sequence[Example], outputs: Iterator[Outputs]
+    ) -> dict[str, Any]:
         """The scores of the masks that `predict` gives, for the examples that have the user's own."""
-        if not (masked := [example for example in self.dataset.split(split) if example.mask]):
+        if not (masked := [example for example in examples if example.mask]):
             return {}
-        results: Any = self.forward.each(params, masked)
+        results: Any = (own for example, own in zip(examples, outputs, strict=False) if example.mask)
         if not self._network.second_look:  # Its masks need windows beside the test view.
-            results = model.outputs([example.image for example in masked], whole=True)
+            photos = model.outputs([example.image for example in masked], whole=True)
+            results = progress_bar(photos, "Scoring masks", len(masked), "photo", leave=False)
 
-        def masks(example: Any, result: Any) -> tuple[str, np.ndarray, np.ndarray]:
+        def masks(pair: tuple[Any, Any]) -> tuple[str, np.ndarray, np.ndarray]:
+            example, result = pair
             if example.region:
                 crop = Crop.of(example.image, self._network.view.size, example.region)
-                result = PhotoOutputs(crop, result.predicted.maps[None], result.predicted)
+                result = PhotoOutputs(crop, result.maps[None], result)
             return example.name, np.asarray(result.mask()), example.mask()
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            started = prefetch(pool.submit(masks, *pair) for pair in zip(masked, results, strict=True))
-            photos = progress_bar(
-                (x.result() for x in started), "Scoring masks", len(masked), "photo", leave=False
-            )
-            compared = PhotoMasks(photos)
+        compared = PhotoMasks(in_threads(masks, zip(masked, results, strict=True), THREADS))
         self.errors |= compared.errors()
         return compared.compute() | {"masks": len(masked)}
 

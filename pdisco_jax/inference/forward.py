@@ -20,7 +20,7 @@ from pdisco_jax.metrics.activations import perturbed
 from pdisco_jax.runtime import devices, hosts
 from pdisco_jax.runtime.devices import BY_IMAGE, REPLICATED
 from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.runtime.progress import prefetch, with_progress
+from pdisco_jax.runtime.progress import with_progress
 from pdisco_jax.runtime.rng import image_keys, random_key
 
 
@@ -75,12 +75,20 @@ class Forward:
         """Each batch's annotations and outputs, and if `noisy` its outputs under stability's noise too."""
         classifies = logits or self.protocol == "default"  # there, one program serves both
         program = functools.partial(self.program, params, np.int32(SPLITS.index(split)), classifies)
-        for batch in evaluation_batches(examples, self.network.view, batch_size=self.batch_size, noisy=noisy):
+
+        def run(batch: Batch) -> tuple[Batch, ForwardOutputs, ForwardOutputs | None]:
             batch = devices.place(batch if noisy else self._recompute(batch), self.mesh, BY_IMAGE)
             inputs = {name: batch[name] for name in ("label", "index") if name in batch}
             clean = {name: batch.pop(name) for name in ("image", "features") if name in batch}
             to_perturb = batch.pop("noisy", clean)
-            yield batch, program(inputs | clean, False), program(inputs | to_perturb, True) if noisy else None
+            return (
+                batch,
+                program(inputs | clean, False),
+                program(inputs | to_perturb, True) if noisy else None,
+            )
+
+        batches = evaluation_batches(examples, self.network.view, batch_size=self.batch_size, noisy=noisy)
+        return devices.streamed(run, batches, self.mesh)
 
     def each(
         self, params: Params, examples: Sequence[Example], title: str | None = None
@@ -88,7 +96,7 @@ class Forward:
         """Each example's outputs, as NumPy arrays on every host."""
         bare = [example.without_annotations() for example in examples]
         results = self.run(params, bare, "test", logits=False)
-        batches: Any = prefetch((batch["valid"], outputs) for batch, outputs, _ in results)
+        batches: Any = ((batch["valid"], outputs) for batch, outputs, _ in results)
         for batch in with_progress(batches, title, len(examples), self.batch_size) if title else batches:
             valid, outputs = hosts.gather(batch)
             yield from (jax.tree.map(operator.itemgetter(index), outputs) for index in np.flatnonzero(valid))

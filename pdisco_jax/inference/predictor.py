@@ -7,7 +7,6 @@ import operator
 import os
 import types
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,6 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Real, UInt8
 from PIL import Image
-from scipy.special import expit
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.backbones.compute import Compute, choose_compute
@@ -34,7 +32,7 @@ from pdisco_jax.runtime import devices
 from pdisco_jax.runtime.devices import BY_IMAGE, REPLICATED
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import absolute, as_path
-from pdisco_jax.runtime.progress import prefetch
+from pdisco_jax.runtime.progress import in_threads
 from pdisco_jax.weights.loading import load_model
 from pdisco_jax.weights.model import Model
 
@@ -84,7 +82,7 @@ def load(
     place = str(absolute(path)) if path.exists() else source
     return Predictor(
         model,
-        choose_compute(model.backbone, precision, attention, fast=model.second_look),
+        choose_compute(model.backbone, precision, attention),
         num_devices,
         place,
     )
@@ -136,12 +134,13 @@ class Predictor:
     def predict(self, images: Source | Iterable[Source], masks: bool = False) -> Prediction:
         """Takes paths, PIL images or uint8 arrays. `masks` also outlines and measures whole photos."""
         rows, tiles = collections.defaultdict(list), list[Image.Image]()
-        for photo in self.outputs(_each(images), whole=masks):
+
+        def row_of(photo: PhotoOutputs) -> tuple[np.ndarray, dict[str, Any]]:
             own = photo.outputs
-            row = {
+            row: dict[str, Any] = {
                 "part_maps": photo.maps[0].copy(),
                 "_part_logits": np.array(own.part_logits),
-                "concepts": () if own.concepts is None else expit(own.concepts),
+                "concepts": () if own.concepts is None else 0.5 + 0.5 * np.tanh(own.concepts / 2),
                 "boxes": photo.windows.box,
                 "embeddings": photo.embeddings,
                 "flags": self.flags_of(photo),
@@ -149,10 +148,13 @@ class Predictor:
             if masks:
                 mask, measures = photo.measured()
                 row |= {"masks": mask, "pixels": measures.pixels, "colours": measures.colours}
+            return photo.windows.squares[0], row
+
+        for square, row in in_threads(row_of, self.outputs(_each(images), whole=masks), THREADS):
             for name, value in row.items():
                 rows[name].append(value)
             if len(tiles) < overlays.PICTURED:
-                tiles.append(Image.fromarray(photo.windows.squares[0]))
+                tiles.append(Image.fromarray(square))
 
         def stacked(name: str, *shape: int, dtype: type = np.float32) -> np.ndarray:
             return np.array(rows[name], dtype).reshape(len(rows[name]), *shape)
@@ -196,34 +198,34 @@ class Predictor:
         """What the model sees of each image, or why it could not be read."""
         view, sources = self.network.view, map(settled, images)
         if not self.network.second_look:
-            return _in_threads(lambda image: Windows.of(open_photo(image), view, whole), sources)
+            return _attempted(lambda image: Windows.of(open_photo(image), view, whole), sources)
 
         def second(photo: Any, scores: list[np.ndarray]) -> Any:
             return photo.at([region_among(photo.regions, scores)], view.size) if scores else photo
 
-        tiled = _in_threads(lambda image: Crop.of(open_photo(image), view.size), sources)
-        return _in_threads(lambda pair: second(*pair), self._run(self._first_look, tiled))
+        tiled = _attempted(lambda image: Crop.of(open_photo(image), view.size), sources)
+        return _attempted(lambda pair: second(*pair), self._run(self._first_look, tiled))
 
     def _run(self, program: Any, photos: Iterator[Any]) -> Iterator[tuple[Any, list[Any]]]:
         """Each photo with the results of its squares, of which one that could not be read has none."""
         photos, again = itertools.tee(photos)
         squares = (square for photo in again for square in getattr(photo, "squares", ()))
 
-        def started() -> Iterator[Any]:
-            while batch := list(itertools.islice(squares, self._batch_size)):
-                padded = np.stack(batch + batch[-1:] * (self._batch_size - len(batch)))
-                yield program(self.params, devices.place(padded, self._mesh, BY_IMAGE))
+        def run(batch: list[np.ndarray]) -> Any:
+            padded = np.stack(batch + batch[-1:] * (self._batch_size - len(batch)))
+            return program(self.params, devices.place(padded, self._mesh, BY_IMAGE))
 
+        batches = iter(lambda: list(itertools.islice(squares, self._batch_size)), [])
         results = (
             jax.tree.map(operator.itemgetter(index), batch)
-            for batch in map(jax.device_get, prefetch(started()))
+            for batch in map(jax.device_get, devices.streamed(run, batches, self._mesh))
             for index in range(self._batch_size)
         )
         for photo in photos:
             yield photo, list(itertools.islice(results, len(getattr(photo, "squares", ()))))
 
 
-def _in_threads(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+def _attempted(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     """Each item's result or UserError, in order."""
 
     def attempt(item: Any) -> Any:
@@ -232,8 +234,7 @@ def _in_threads(read: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[An
         except UserError as error:
             return error
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        yield from (x.result() for x in prefetch((pool.submit(attempt, item) for item in items), 2 * THREADS))
+    return in_threads(attempt, items, THREADS)
 
 
 def _raising(results: Iterable[Any]) -> Iterator[Any]:

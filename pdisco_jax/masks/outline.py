@@ -1,6 +1,7 @@
 """Moves a foreground that is known by patches onto the image's edges."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ _COLOUR_WIDTH = 14.0  # of 255
 _DILATIONS = (1, 3, 6, 10, 15, 22)
 _STEPS = 8
 _PART_GAIN, _PART_DILATIONS, _PART_STEPS = 2.0, (2, 6, 12), 2
-_CHUNK = 2**14  # pixels refined at a time, so that one program serves all photos
+_CHUNK = 2**12  # pixels refined at a time, so that one program serves all photos
 
 
 def colours_of(pixels: Float[Array, "batch size size 3"], grid: int) -> Colours:
@@ -52,7 +53,7 @@ def _mean_field(
         return [padded[..., reach + y :, reach + x :][..., :side, :side] for y, x in offsets]
 
     own = jnp.moveaxis(colours, -1, 0)
-    weights = jnp.stack([_affinity(own, other, axis=0) for other in neighbours(own, -1e3)])
+    weights = jnp.stack([_affinity(own, other) for other in neighbours(own, -1e3)])
     weights *= _PAIRWISE / (weights.sum(axis=0) + 0.3)  # a pixel like none of its neighbours hears little
 
     def step(_: int, logits: Array) -> Array:
@@ -105,15 +106,20 @@ def at_full_size(foreground: Float[np.ndarray, "side side"], image: Image.Image)
 @jax.jit
 def _is_inside(coarse: Float[Array, "side side 4"], places: Float[Array, "2 n"], colours: Array) -> Array:
     """Each pixel's vote among the 4 x 4 coarse pixels round it, weighted by nearness and by colour."""
-    taps = jnp.floor(places)[:, None] + np.mgrid[-1:3, -1:3].reshape(2, 16, 1)
-    near = coarse[*taps.astype(int).clip(0, len(coarse) - 1)]
-    return vote(near, colours, jnp.sum((taps - places[:, None]) ** 2, axis=0)).sum(axis=0) > 0
+    votes = []
+    for offset in np.ndindex(4, 4):
+        row, column = (jnp.floor(x) + step - 1 for x, step in zip(places, offset, strict=True))
+        near = coarse[tuple(x.astype(int).clip(0, len(coarse) - 1) for x in (row, column))]
+        votes.append(vote(near, colours, (row - places[0]) ** 2 + (column - places[1]) ** 2))
+    return jnp.greater(sum(votes), 0)
 
 
 def vote(coarse: Float[Array, "*pixels 4"], colours: Array, squared_distances: Array) -> Array:
     """What a coarse pixel, with its colour and its foreground from -1 to 1, says of a fine one."""
-    return jnp.exp(-squared_distances) * (_affinity(coarse[..., :3], colours, -1) + 0.02) * coarse[..., 3]
+    likeness = _affinity(*([x[..., n] for n in range(3)] for x in (coarse, colours)))
+    return jnp.exp(-squared_distances) * (likeness + 0.02) * coarse[..., 3]
 
 
-def _affinity(first: Array, second: Array, axis: int) -> Array:
-    return jnp.exp(-jnp.sum((first - second) ** 2, axis) / (2 * _COLOUR_WIDTH**2))
+def _affinity(first: Any, second: Any) -> Array:
+    """Of colours with their channels first. XLA fuses this sum, and not a reduction."""
+    return jnp.exp(-sum((first[n] - second[n]) ** 2 for n in range(3)) / (2 * _COLOUR_WIDTH**2))

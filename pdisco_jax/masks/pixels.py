@@ -42,12 +42,13 @@ def numbered(maps: Float[np.ndarray, "rows columns channels"], size: tuple[int, 
 
 def label_places(mask: Image.Image) -> dict[int, tuple[float, float]]:
     """Where to write each part's number: at its point furthest from any edge, as shares of the size."""
-    from scipy.ndimage import distance_transform_cdt
-
     small = np.asarray(mask.resize(fitted(mask.size, 80), Image.Resampling.NEAREST))
     padded = np.pad(small, 1)
-    neighbours = padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
-    depths = 1 + distance_transform_cdt(np.all(small == np.array(neighbours), axis=0), "taxicab")
+    is_alike = np.all(small == np.array(_neighbours(padded)), axis=0) & (small > 0)
+    depths, inner = np.ones(small.shape, int), np.pad(is_alike, 1)
+    while inner.any():  # Erodes by hand, since SciPy takes longer to import than a photo to predict.
+        depths += inner[1:-1, 1:-1]
+        inner[1:-1, 1:-1] &= np.all(_neighbours(inner), axis=0)
     deepest = {
         x: divmod(int(np.argmax(depths * (small == x))), small.shape[1])
         for x in np.unique(small).tolist()
@@ -56,6 +57,10 @@ def label_places(mask: Image.Image) -> dict[int, tuple[float, float]]:
     return {
         x: ((column + 0.5) / small.shape[1], (row + 0.5) / len(small)) for x, (row, column) in deepest.items()
     }
+
+
+def _neighbours(padded: np.ndarray) -> list[np.ndarray]:
+    return [padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]]
 
 
 def coloured(mask: Image.Image, num_parts: int) -> Image.Image:

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy.special import log_softmax, softmax
 
 FLAGS = {
     "no_object": "No object was found.",
@@ -40,7 +39,8 @@ class Trust:
         return cls(temperature, _limit(np.concatenate(distances)), _limit(doubts), _references(objects))
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return softmax(np.asarray(logits) / self.temperature, axis=-1)
+        odds = np.exp((np.asarray(logits) - np.max(logits, axis=-1, keepdims=True)) / self.temperature)
+        return odds / odds.sum(axis=-1, keepdims=True)
 
     def flags(self, maps: np.ndarray, summary: Any) -> tuple[str, ...]:
         """The `FLAGS` of one photo."""
@@ -57,6 +57,7 @@ class Trust:
 def fit_temperature(logits: Float[np.ndarray, "images classes"], labels: Int[np.ndarray, " images"]) -> float:
     """Temperature scaling, with Platt's soft targets, so that a few right answers do not mean certainty."""
     from scipy.optimize import minimize_scalar
+    from scipy.special import log_softmax
 
     slack = 1 / (len(labels) + 2)
 

@@ -1,7 +1,8 @@
 """The one-axis device mesh, and how functions and arrays are laid over it."""
 
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pdisco_jax.runtime import files, hardware, hosts
 from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.progress import in_threads, prefetch
+
+_MOST_STREAMS = 8
 
 BATCH_AXIS = "batch"
 REPLICATED = PartitionSpec()
@@ -67,6 +71,21 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
     # XLA's own matmuls take long to tune, and keep cuBLAS from fusing biases and GELU into its faster ones.
     tuned = {"xla_gpu_enable_triton_gemm": False} if jax.default_backend() == "gpu" else None
     return jax.jit(function, compiler_options=tuned, **options)
+
+
+def streamed(run: Callable[[Any], Any], batches: Iterable[Any], mesh: Mesh) -> Iterator[Any]:
+    """Each batch's result, in order, with later ones under way.
+
+    A CPU's cores lose time waiting for each other within one batch, so each takes a batch of its own.
+    """
+    if mesh.size > 1 or mesh.devices.flat[0].platform != "cpu":
+        yield from prefetch(map(run, batches))
+        return
+    batches = iter(batches)
+    yield from map(run, itertools.islice(batches, 1))  # alone, so that it is compiled once
+    yield from in_threads(
+        lambda x: jax.block_until_ready(run(x)), batches, min(hardware.CORES, _MOST_STREAMS)
+    )
 
 
 def place(tree: Any, mesh: Mesh, spec: PartitionSpec = REPLICATED) -> Any:

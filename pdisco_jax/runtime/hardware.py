@@ -1,9 +1,13 @@
 """Finds an accelerator without JAX, so that `make setup` can ask before anything is installed."""
 
+import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
+
+# A scheduler such as Slurm may grant only some of the machine's.
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 _NVIDIA_FILES = ("dev/nvidiactl", "dev/nvidia0", "usr/lib/wsl/lib/libcuda.so.1")
 _GOOGLE_VENDOR = "0x1ae0"

@@ -3,7 +3,8 @@
 import collections
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -48,3 +49,9 @@ def prefetch(results: Iterable[Result], depth: int = 2) -> Iterator[Result]:
         if len(queued) > depth:
             yield queued.popleft()
     yield from queued
+
+
+def in_threads(function: Callable[[Any], Result], items: Iterable[Any], threads: int) -> Iterator[Result]:
+    """`map`, which holds only a few items for each thread."""
+    with ThreadPoolExecutor(threads) as pool:
+        yield from (x.result() for x in prefetch((pool.submit(function, x) for x in items), 2 * threads))

@@ -64,8 +64,7 @@ def conclude(
     _keep_thumbnails(config.model.thumbnails, evaluator, params, model, out)
     examples = dataset.split(dataset.scored_split)
     findings = findings_for(model, examples)
-    scores = evaluator.whole_photos(params, model, dataset.scored_split)
-    scores |= evaluator.evaluate(params, dataset.scored_split, findings)
+    scores = evaluator.evaluate(params, dataset.scored_split, findings, model)
     out.write(METRICS_FILE, json_bytes(scores))
     if (
         out.is_ours(card := f"{MODEL_FOLDER}/{CARD_FILE}") or not (out.path / card).exists()

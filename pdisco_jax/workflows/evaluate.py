@@ -87,11 +87,7 @@ class Scorer:
         if enlargement and stored.second_look:
             raise UserError("This model's outline sets its maps' resolution. Leave out the enlargement.")
         head = stored.head.clone(enlargement=enlargement or stored.head.enlargement)
-        chosen = (
-            loaded.network.backbone.compute
-            if loaded
-            else choose_compute(stored.backbone, **compute, fast=stored.second_look)
-        )
+        chosen = loaded.network.backbone.compute if loaded else choose_compute(stored.backbone, **compute)
         stored = dataclasses.replace(stored, head=head, framing=framing or stored.framing)
         self.model, self.dataset, self.split = Predictor(stored, chosen, num_devices, source), dataset, split
         self.forward = Forward(self.model.network, mesh, batch_size, protocol, seed)
@@ -129,8 +125,7 @@ class Scorer:
                 findings(outputs)
 
         is_converted = not self.model.stored.trained_on
-        scores = evaluator.whole_photos(self.params, self.model, self.split)
-        scores |= evaluator.evaluate(self.params, self.split, watch if is_converted else findings)
+        scores = evaluator.evaluate(self.params, self.split, watch if is_converted else findings, self.model)
         if is_converted and "top1" in scores:
             self._refuse_another_order(predicted[: len(self.examples)], scores["top1"])
         return scores

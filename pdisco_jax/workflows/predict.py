@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.escaping import csv_bytes, valid_unicode
 from pdisco_jax.runtime.files import as_path, is_output, mark_as_output, refuse_existing
 from pdisco_jax.runtime.outputs import OutputFolder
-from pdisco_jax.runtime.progress import prefetch, progress_bar
+from pdisco_jax.runtime.progress import in_threads, progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -95,14 +94,9 @@ def predict_files(
         row += [_as_given((own or {}).get(heading, "")) for heading in lent_headings]
         return row, (photos[path], mask.size, run_lengths(np.asarray(mask))) if pictures else None
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        outputs = zip(photos, model.stream(photos, whole=True), lent.rows, strict=True)
-        started = prefetch((pool.submit(finish, *each) for each in outputs), THREADS)
-        done = [
-            x
-            for future in progress_bar(started, "Predicting", len(photos), "photo")
-            if (x := future.result())
-        ]
+    outputs = zip(photos, model.stream(photos, whole=True), lent.rows, strict=True)
+    finished = in_threads(lambda each: finish(*each), outputs, THREADS)
+    done = list(filter(None, progress_bar(finished, "Predicting", len(photos), "photo")))
     if pictures:
         target.write(COCO_FILE, _coco([drawn for _, drawn in done], model.part_names))
     headings = [

@@ -93,9 +93,7 @@ def train(
         devices.keep_compiled_programs()
         if (workdir / MODEL_FOLDER).exists():
             return conclude_again(config, str(absolute(workdir)), dataset, out)
-        compute = choose_compute(
-            spec, config.model.precision, config.model.attention, config.train.remat, config.model.second_look
-        )
+        compute = choose_compute(spec, config.model.precision, config.model.attention, config.train.remat)
         method.network = method.network.with_compute(compute)
         dataset.log_summary()
         log.info("Devices: %s. Run folder: %s.", devices.describe(plan.mesh), workdir)
@@ -220,7 +218,7 @@ def _run_steps(
                 )
                 monitor.picture(step, picture, of_training=not dataset.validation)
             if for_review and dataset.validation:
-                monitor.validated(step, evaluator.evaluate(trainer.params, "validation", brief=True))
+                monitor.validated(step, evaluator.evaluate(trainer.params, "validation"))
 
 
 def _trained_model(

@@ -81,9 +81,7 @@ def test_rollout_and_keys_follow_from_each_blocks_projections():
         backbone_variables(model.backbone, model.params), waves(98), mutable="intermediates"
     )
     for index in range(2):
-        query, key = (
-            np.array(x[0, :, 0]) for x in state["intermediates"][f"block_{index}"]["query_and_key"][0]
-        )
+        query, key = (np.array(x[0, :, 0]) for x in state["intermediates"]["query_and_key"][index])
         mixed = softmax(query @ key.T / 8, axis=1) + np.eye(54)
         product = mixed / mixed.sum(axis=1, keepdims=True) @ product
     features = Network(ViT(model.backbone), None).features(model.params, waves(98), rollout=True)

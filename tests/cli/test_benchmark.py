@@ -29,6 +29,7 @@ def test_every_case_reports_its_speed(pdisco):
         "inference",
         "inference",
         "pipeline",
+        "reading",
         "epoch",
     ]
     assert all(0 < row["slowest"] <= row["images_per_second"] <= row["fastest"] for row in rows)

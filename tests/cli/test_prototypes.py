@@ -79,7 +79,7 @@ def test_the_authors_prototypes_get_the_authors_scores(real_data, tmp_path):
     scorer = Scorer(
         str(tmp_path / "theirs.safetensors"), open_dataset(str(real_data / "cub10")), num_devices=1
     )
-    scores = Evaluator(scorer.forward, scorer.dataset).evaluate(scorer.params, "test", brief=True)
+    scores = Evaluator(scorer.forward, scorer.dataset).evaluate(scorer.params, "test")
     for name in ("top1", "consistency", "distinctiveness"):
         assert scores[name] == pytest.approx(oracle[name], abs=0.05)
 

@@ -43,7 +43,7 @@ def test_processes_give_the_same_batches_and_leave_none_behind(monkeypatch):
     [(16, 64, 5000, 14), (16, 0.064, 5000, 0), (4, 64, 5000, 0), (16, 64, 10, 0)],
 )
 def test_processes_need_cores_shared_memory_and_a_long_run(monkeypatch, cores, shared_gb, steps, expected):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setattr(workers, "CORES", cores)
     monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=int(1e9 * shared_gb)))
     monkeypatch.setattr("sys.platform", "linux")
     assert workers.count(steps, 32, 3 * 518**2) == expected

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import io
-import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
-from PIL import Image
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.backbones.compute import choose_compute
@@ -22,21 +20,24 @@ from pdisco_jax.config.files import get_config
 from pdisco_jax.config.registry import import_method
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.images import ImageFile
-from pdisco_jax.data.pipeline import training_batches
+from pdisco_jax.data.pipeline import evaluation_batches, training_batches
 from pdisco_jax.inference.forward import default_batch_size
 from pdisco_jax.inference.predictor import pixels_program
 from pdisco_jax.methods.base import Method, Task
 from pdisco_jax.runtime import devices
+from pdisco_jax.runtime.hardware import CORES
 from pdisco_jax.training.checkpoints import Checkpoints
 from pdisco_jax.training.loop import Trainer
 from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
 from pdisco_jax.workflows.benchmark import arithmetic
+from pdisco_jax.workflows.benchmark.commands import drawn_jpeg
 from pdisco_jax.workflows.benchmark.timing import Clock, compile_timed, spread
 
 Row = dict[str, Any]
 
 _CLASSES = 200
-_PHOTO_SIZE = (500, 375)  # CUB's commonest
+_STREAMED = 9
+_READ_A_SECOND = 300  # by a core, roughly
 
 
 @dataclasses.dataclass
@@ -104,21 +105,26 @@ def _step(bench: Bench) -> Row:
 
 
 def inference(bench: Bench) -> Iterator[Row]:
-    """One image a device, and then evaluation's batch."""
+    """One image a device, and then a stream of evaluation's batches."""
     network, mesh = bench.method.network, bench.plan.mesh
     params = devices.place(network.cast_for_matmuls(bench.params), mesh)
     forward = pixels_program(network.on_pixels, mesh)
-    for size in sorted({mesh.size, default_batch_size(bench.spec, mesh)}):
+
+    def stream(run: Callable[[], Any], batches: int) -> Any:
+        return list(devices.streamed(lambda _: run(), range(batches), mesh))[-1]
+
+    for size, batches in ((mesh.size, 1), (default_batch_size(bench.spec, mesh), _STREAMED)):
         inputs = params, devices.place(bench.pixels(size), mesh, devices.BY_IMAGE)
         program, costs = compile_timed(forward, *inputs)
-        rates = bench.clock.rates(functools.partial(program, *inputs), size)
+        run = functools.partial(stream, functools.partial(program, *inputs), batches)
+        rates = bench.clock.rates(run, batches * size)
         yield {"batch_size": size, "flops": arithmetic.forward(bench.spec), **spread(rates), **costs}
 
 
 def pipeline(bench: Bench) -> Iterator[Row]:
     """Decoding and augmenting on all cores, with no model."""
     size = bench.config.train.batch_size
-    several = 4 * (os.cpu_count() or 1)  # batches, so that what was read ahead is a small part
+    several = 4 * CORES  # batches, so that what was read ahead is a small part
     batches = training_batches(_photos(size), bench.method.view, batch_size=size, seed=0, steps=range(10**9))
 
     def read() -> list[int]:
@@ -128,6 +134,17 @@ def pipeline(bench: Bench) -> Iterator[Row]:
         read()  # starts the threads or processes
         rates = bench.clock.rates(read, several * size)
     yield {"batch_size": size, **spread(rates)}
+
+
+def reading(bench: Bench) -> Iterator[Row]:
+    """The input of scoring and of the feature cache, as if the forward pass cost nothing."""
+    size = default_batch_size(bench.spec, bench.plan.mesh)
+    examples = _photos(max(round(_READ_A_SECOND * CORES * bench.clock.seconds), size))
+    start = time.perf_counter()
+    count = sum(
+        x["valid"].sum() for x in evaluation_batches(examples, bench.method.network.view, batch_size=size)
+    )
+    yield {"batch_size": size, **spread([int(count) / (time.perf_counter() - start)])}
 
 
 def epoch(bench: Bench) -> Iterator[Row]:
@@ -142,12 +159,7 @@ def epoch(bench: Bench) -> Iterator[Row]:
 
 
 def _photos(count: int) -> list[Example]:
-    """JPEGs with the size, and about the bytes, of CUB's."""
-    rng, files = np.random.default_rng(0), []
-    for _ in range(8):
-        coarse = Image.fromarray(rng.integers(256, size=(75, 100, 3), dtype=np.uint8))
-        coarse.resize(_PHOTO_SIZE).save(file := io.BytesIO(), "JPEG", quality=90)
-        files.append(ImageFile("a drawn photo", file.getvalue))
+    files = [ImageFile("a drawn photo", io.BytesIO(drawn_jpeg(seed)).getvalue) for seed in range(8)]
     return [Example(str(index), index % _CLASSES, files[index % len(files)]) for index in range(count)]
 
 
@@ -156,5 +168,6 @@ CASES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "prototypes": prototypes_step,
     "inference": inference,
     "pipeline": pipeline,
+    "reading": reading,
     "epoch": epoch,
 }

@@ -4,7 +4,6 @@ import functools
 import itertools
 import logging
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from ml_collections import ConfigDict
 from pdisco_jax.backbones.vit import SIZES
 from pdisco_jax.config import default_config
 from pdisco_jax.runtime import devices
+from pdisco_jax.runtime.hardware import CORES
 from pdisco_jax.workflows.benchmark.cases import CASES, Bench, Row
 from pdisco_jax.workflows.benchmark.timing import Clock, matmul_rate
 
@@ -59,7 +59,7 @@ def run_suite(
 
 
 def describe_machine() -> dict[str, Any]:
-    return {"device": jax.devices()[0].device_kind, "cpu_cores": os.cpu_count(), "jax": jax.__version__}
+    return {"device": jax.devices()[0].device_kind, "cpu_cores": CORES, "jax": jax.__version__}
 
 
 def _default_batch(image_size: int, on_cpu: bool) -> int:

@@ -1,6 +1,7 @@
 """Clocks for work that the devices do after the call has returned."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pdisco_jax.backbones.attention import precision_for
+from pdisco_jax.backbones.matmul import precision_for, wide_matmul
 
 _MATMUL_SIDES = {"cpu": 2048, "gpu": 8192, "tpu": 8192}
 
@@ -52,7 +53,8 @@ def matmul_rate(precision: str, clock: Clock) -> float:
     """The best FLOP/s of one device on a large matmul."""
     side, dtype = _MATMUL_SIDES[jax.default_backend()], jnp.dtype(precision)
     matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)  # zeros would draw less power
-    multiply = jax.jit(lambda a, b: jnp.matmul(a, b, precision=precision_for(dtype)))
+    narrow = functools.partial(jnp.matmul, precision=precision_for(dtype))
+    multiply = jax.jit(wide_matmul if jax.default_backend() == "cpu" else narrow)
     multiply(matrix, matrix).block_until_ready()
     brief = dataclasses.replace(clock, seconds=min(clock.seconds, 1.0))
     return max(brief.rates(lambda: multiply(matrix, matrix), 2 * side**3))
