@@ -24,7 +24,7 @@ def wide_matmul(left: Array, right: Array) -> Array:
 
 @jax.custom_jvp
 def float8_matmul(rows: Array, kernel: Array) -> Array:
-    """Each row and each column has its own scale, so an outlier harms neither other tokens nor other images."""
+    """Each row and each column has its own scale, so that an outlier harms no other token."""
 
     def scaled(x: Array, axis: int) -> tuple[Array, Array]:
         scale = jnp.maximum(jnp.abs(x).max(axis, keepdims=True).astype(jnp.float32), 1e-12) / _FLOAT8_MAX

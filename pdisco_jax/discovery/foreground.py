@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 from pdisco_jax.data.dataset import Region
 from pdisco_jax.discovery.sample import Sample
 from pdisco_jax.masks.outline import PIXELS_PER_PATCH, outline
+from pdisco_jax.runtime import devices
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,9 @@ def _outline_each(scores: jax.Array, colours: jax.Array) -> jax.Array:
 def outlines(scores: Scores, colours: np.ndarray) -> Bool[np.ndarray, "images side side"]:
     grids = scores.reshape(len(scores), -1, colours.shape[1] // PIXELS_PER_PATCH)
     batches = np.arange(len(scores) + -len(scores) % _BATCH).reshape(-1, _BATCH) % len(scores)
-    return np.concatenate([_outline_each(grids[rows], colours[rows]) for rows in batches])[: len(scores)] > 0
+    mesh = devices.make_mesh(1, local=True)
+    logits = devices.streamed(lambda rows: _outline_each(grids[rows], colours[rows]), batches, mesh)
+    return np.concatenate(list(logits))[: len(scores)] > 0
 
 
 def _patch_shares(masks: Bool[np.ndarray, "images side side"]) -> Float[np.ndarray, "images grid grid"]:

@@ -30,7 +30,7 @@ from pdisco_jax.metrics.keypoints import Landmarks
 from pdisco_jax.metrics.photo_masks import PhotoMasks
 from pdisco_jax.metrics.state import GROUPS, Scores, State, jackknife, total
 from pdisco_jax.runtime import hosts
-from pdisco_jax.runtime.devices import REPLICATED
+from pdisco_jax.runtime.devices import REPLICATED, one_blas_thread
 from pdisco_jax.runtime.progress import in_threads, prefetch, progress_bar, with_progress
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class Evaluator:
             lambda x, batch: self._landmarks(self._in_frame(x, batch), batch), out_shardings=replicated
         )
 
+    @one_blas_thread
     def evaluate(
         self, params: Params, split: str, watch: Watch | None = None, model: Predictor | None = None
     ) -> dict[str, Any]:

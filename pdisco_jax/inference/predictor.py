@@ -131,6 +131,7 @@ class Predictor:
         """Where the first look finds each image's object."""
         return [crop.regions[0] for crop in _raising(self._windows(images, False))]
 
+    @devices.one_blas_thread
     def predict(self, images: Source | Iterable[Source], masks: bool = False) -> Prediction:
         """Takes paths, PIL images or uint8 arrays. `masks` also outlines and measures whole photos."""
         rows, tiles = collections.defaultdict(list), list[Image.Image]()

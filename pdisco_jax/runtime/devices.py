@@ -8,12 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from threadpoolctl import threadpool_limits
 
 from pdisco_jax.runtime import files, hardware, hosts
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.progress import in_threads, prefetch
 
 _MOST_STREAMS = 8
+# For host work beside a model. NumPy's idle BLAS threads would spin, and take cores from it.
+one_blas_thread = threadpool_limits.wrap(1, "blas")
 
 BATCH_AXIS = "batch"
 REPLICATED = PartitionSpec()

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from etils import epath
 from PIL import Image
-from threadpoolctl import threadpool_limits
 
 from pdisco_jax.data.images import THREADS
 from pdisco_jax.data.label_tables import LabelTable
@@ -23,6 +22,7 @@ from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
 from pdisco_jax.masks.measures import Measures
 from pdisco_jax.report import overlays
 from pdisco_jax.report.explanations import Evidence
+from pdisco_jax.runtime.devices import one_blas_thread
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.escaping import csv_bytes, valid_unicode
 from pdisco_jax.runtime.files import as_path, is_output, mark_as_output, refuse_existing
@@ -55,8 +55,7 @@ def refuse_unread(unread: Sequence[epath.Path], total: int) -> None:
         raise UserError(f"{len(unread)} of {total} photos could not be read: {some_of(map(str, unread), 3)}.")
 
 
-# NumPy's idle BLAS threads spin, which takes cores from the model.
-@threadpool_limits.wrap(1, "blas")
+@one_blas_thread
 def predict_files(
     model: Predictor,
     photos: dict[epath.Path, str],

@@ -1,15 +1,20 @@
 """That the benchmark measures what it says. No test depends on how long anything takes."""
 
+import contextlib
 import dataclasses
+import io
 import json
+import subprocess
+import types
 
 import numpy as np
 import pytest
 
+from pdisco_jax import cli
 from pdisco_jax.backbones import vit
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
-from pdisco_jax.workflows.benchmark import arithmetic, timing
+from pdisco_jax.workflows.benchmark import arithmetic, commands, timing
 from tests.helpers import make_config, step_for, task_of
 
 QUICK = ["benchmark", "--image-sizes=56", "--batch-size=2", "--seconds=0", "--repeats=2"]
@@ -41,6 +46,21 @@ def test_the_table_and_the_trace(pdisco, tmp_path):
     table = pdisco(*QUICK, "--cases=inference", "--num-devices=1", "--trace", tmp_path).splitlines()
     assert table[1].split()[:5] == ["inference", "small", "56", "1", "1"]
     assert any(tmp_path.rglob("*.xplane.pb"))
+
+
+def test_whole_commands_are_timed_cold_and_warm(pdisco, monkeypatch, tmp_path):
+    caches = []
+
+    def in_this_process(command, env, **_):
+        caches.append(env["PDISCO_CACHE"])
+        with contextlib.redirect_stdout(io.StringIO()):
+            return subprocess.CompletedProcess(command, cli.main(command[3:]), stderr="")
+
+    monkeypatch.setattr(commands, "subprocess", types.SimpleNamespace(run=in_this_process))
+    rows = json.loads(pdisco(*QUICK, "--commands=64", "--keep", tmp_path / "kept", "--json"))["results"]
+    assert [row["photos"] for row in rows] == [64, 32, 32, 32, 1]
+    assert (caches[::2] == caches[1::2], len(set(caches))) == (True, 5)
+    assert len(list(tmp_path.glob("kept/warm/predict/masks/*/*.png"))) == 32
 
 
 def test_a_wrong_size_is_refused_at_once(refusal):

@@ -32,9 +32,10 @@ def test_batches_are_the_same_for_any_thread_count_and_from_any_step():
 
 
 def test_processes_give_the_same_batches_and_leave_none_behind(monkeypatch):
-    expected = batches()
+    expected, scored = batches(), list(evaluation_batches(EXAMPLES, View(28), batch_size=4))
     monkeypatch.setattr(workers, "count", lambda *_: 2)
     np.testing.assert_equal(batches(threads=0), expected)
+    np.testing.assert_equal(list(evaluation_batches(EXAMPLES, View(28), batch_size=4)), scored)
     assert not multiprocessing.active_children()
 
 

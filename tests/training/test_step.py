@@ -1,6 +1,7 @@
 """The step gives one result, however it is laid over devices, microbatches, precisions and kernels."""
 
 import functools
+import re
 from unittest import mock
 
 import jax
@@ -62,11 +63,14 @@ def test_the_tpu_kernel_gives_xlas_gradients_on_four_devices():
     ("platform", "attention", "calls"),
     [("cuda", "cudnn", ("fmhaSoftmax(", "fmhaSoftmaxBackward")), ("tpu", "pallas", ("mha_fwd", "mha_dkv"))],
 )
-@pytest.mark.parametrize("image_size", [224, 518])  # 261 tokens, which is odd, and 1,374
-def test_the_step_lowers_with_fused_attention(platform, attention, calls, image_size):
+# 261 tokens, which is odd, and 1,374
+@pytest.mark.parametrize(("image_size", "float8"), [(224, False), (518, False), (224, True)])
+def test_the_step_lowers_with_fused_attention(platform, attention, calls, image_size, float8):
     model = tiny_model(image_size)
     method = method_for(
-        model, {"train.batch_size": 8, "train.group_size": 4}, Compute("bfloat16", attention, remat=True)
+        model,
+        {"train.batch_size": 8, "train.group_size": 4},
+        Compute("bfloat16", attention, remat=True, float8=float8),
     )
     step, state, frozen, plan = step_for(method, model.params)
     inputs = state, frozen, plan.place(random_batch(model, 8))
@@ -76,6 +80,7 @@ def test_the_step_lowers_with_fused_attention(platform, attention, calls, image_
         lowered = step.trace(*inputs).lower(lowering_platforms=(platform,))
     for call in calls:
         assert lowered.as_text().count(call)
+    assert bool(re.search(r"dot_general.*f8E4M3FN", lowered.as_text())) == float8
 
 
 @pytest.mark.parametrize(
