@@ -104,7 +104,9 @@ def waves(side):
 
 def tiny_method(source, settings=None, backbone=TINY):
     """A config's method on a tiny backbone and five classes, with its starting parameters."""
-    config = get_config(source, {"data.image_size": 56, "model.num_parts": 3} | (settings or {}))
+    config = get_config(
+        source, {"data.image_size": 56, "model.num_parts": 3, "model.precision": "float32"} | (settings or {})
+    )
     spec, params = load_backbone(str(backbone)).fitted_to(config)
     method = import_method(config.method)(config, spec, task_of(5))
     method.network = method.network.with_compute(choose_compute(spec, config.model.precision))

@@ -7,7 +7,6 @@ from typing import Any
 from pdisco_jax.metrics.names import SCORES
 from pdisco_jax.runtime.errors import some_of
 from pdisco_jax.runtime.escaping import markdown_text
-from pdisco_jax.weights.backbone import timm_name
 from pdisco_jax.weights.model import Model
 
 _DINOV3 = "dinov3-license"
@@ -63,7 +62,8 @@ def model_card(model: Model, scores: Mapping[str, Any] | None = None) -> str:
             "",
             "## Backbone",
             "",
-            f"This folder holds a copy of {markdown_text(spec.origin or timm_name(spec))}. {terms}",
+            "This folder holds a copy of "
+            f"{markdown_text(spec.origin or 'a backbone that was given as a file')}. {terms}",
         ),
     ]
     return "\n".join(lines) + "\n"

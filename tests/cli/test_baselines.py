@@ -53,7 +53,7 @@ def test_it_trains_scores_reports_and_predicts(name, cub, tmp_path, pdisco, monk
     )
     scores = json.loads((run / "metrics.json").read_text())
     assert np.isfinite([scores[key] for key in ("nmi", "keypoint_error", "consistency", "stability")]).all()
-    assert ("top1" in scores) == ("Worst mistakes" in (run / "report.html").read_text()) == classifies
+    assert ("top1" in scores) == ('id="classes"' in (run / "report.html").read_text()) == classifies
 
     pdisco("predict", run, cub / "images/001.Bird_1/10.jpg", "--out", tmp_path / "out", "--num-devices=1")
     (row,) = csv.DictReader((tmp_path / "out/predictions.csv").open())

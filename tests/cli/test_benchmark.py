@@ -27,7 +27,7 @@ def _tiny_model(monkeypatch):
 
 
 def test_every_case_reports_its_speed(pdisco):
-    rows = json.loads(pdisco(*QUICK, "--num-devices=2", "--json"))["results"]
+    rows = json.loads(pdisco(*QUICK, "--num-devices=2", "--precision=float32", "--json"))["results"]
     assert [row["case"] for row in rows] == [
         "train",
         "prototypes",

@@ -31,7 +31,7 @@ def cub10_model(real_data, tmp_path_factory):
 
 @pytest.mark.optimised
 def test_the_authors_checkpoint_gets_the_authors_scores(cub10_model, real_data, evaluate):
-    scores = evaluate(cub10_model, real_data / "cub10")
+    scores = evaluate(cub10_model, real_data / "cub10", "--precision=float32")
     expected = {"top1": 81.44, "nmi": 48.25, "ari": 28.11, "keypoint_error": 8.50, "images": 291}
     assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=0.05)
 

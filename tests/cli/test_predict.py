@@ -142,7 +142,7 @@ np.savez("outputs.npz", **model.call(pixels))
 def test_the_exported_model_matches_predict_without_this_package(tmp_path, pdisco, refusal):
     pdisco("export", DATA / "format_1/model", tmp_path / "model.stablehlo")
     model, photos = (
-        pdisco_jax.load(DATA / "format_1/model"),
+        pdisco_jax.load(DATA / "format_1/model", "float32"),
         sorted(write_photos(tmp_path / "p", "abc").iterdir()),
     )
     np.save(tmp_path / "pixels.npy", model.preprocess(photos))

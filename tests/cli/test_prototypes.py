@@ -35,6 +35,7 @@ SETTINGS = {
     "train.first_epochs": 2,
     "train.epochs": 2,
     "train.num_devices": 1,
+    "model.precision": "float32",
 }
 
 
@@ -106,7 +107,10 @@ def test_ckpt_pth_there_and_back(tmp_path, pdisco, refusal):
 
 
 def test_a_run_has_the_scores_that_its_data_allows_and_says_why_not_the_others(run, cub, capsys):
-    assert cli.main(["evaluate", str(run), f"--data={cub}", "--json", "--batch-size=7"]) == 0
+    assert (
+        cli.main(["evaluate", str(run), f"--data={cub}", "--json", "--batch-size=7", "--precision=float32"])
+        == 0
+    )
     printed, stored = capsys.readouterr(), json.loads((run / "metrics.json").read_text())
     assert json.loads(printed.out) == pytest.approx(stored, abs=1e-3)
     assert {"consistency", "stability", "distinctiveness", "concept_accuracy", "nmi"} <= stored.keys()
@@ -114,7 +118,7 @@ def test_a_run_has_the_scores_that_its_data_allows_and_says_why_not_the_others(r
 
 
 def test_concept_accuracy_is_against_each_classs_attributes(run, cub):
-    model, test = pdisco_jax.load(run), open_dataset(str(cub)).test
+    model, test = pdisco_jax.load(run, "float32"), open_dataset(str(cub)).test
     assert model.concept_names == ("has_crown::red", "has_bill::=long")
     found = model.predict([View(56, "box").plain(example) for example in test]).concepts > 0.5
     truth = [[example.label >= 2, example.label <= 1] for example in test]
@@ -123,7 +127,7 @@ def test_concept_accuracy_is_against_each_classs_attributes(run, cub):
 
 
 def test_each_thumbnail_is_its_prototypes_best_match_in_its_own_class(run, cub):
-    model, stored = pdisco_jax.load(run), load_model(str(run))
+    model, stored = pdisco_jax.load(run, "float32"), load_model(str(run))
     examples = [example for example in open_dataset(str(cub)).train if example.label == 3]
     network = stored.network(Compute())
     tokens = network.tokens(
@@ -148,9 +152,9 @@ def test_each_thumbnail_is_its_prototypes_best_match_in_its_own_class(run, cub):
 
 def test_predict_uses_a_photo_whole_and_explains_it_exactly(run, tmp_path, pdisco):
     write(photo := tmp_path / "wide.jpg", jpeg(size=(200, 60)))
-    pdisco("predict", run, photo, "--out", tmp_path / "out")
+    pdisco("predict", run, photo, "--out", tmp_path / "out", "--precision=float32")
     (row,) = csv.DictReader((tmp_path / "out/predictions.csv").open())
-    model = pdisco_jax.load(run)
+    model = pdisco_jax.load(run, "float32")
     result = model.predict(Image.open(photo).resize((56, 56), Image.Resampling.BILINEAR))
     assert sum(float(row[f"part{n}_logit"]) for n in (1, 2, 3)) == pytest.approx(
         result.logits.max(), abs=1e-4
@@ -184,8 +188,9 @@ def interrupt():
 
 def test_a_shared_model_holds_no_photo_and_no_file_name(run, tmp_path):
     shared = shutil.copytree(run / "model", tmp_path / "model")
-    assert sorted(file.name for file in shared.iterdir()) == ["config.json", "model.safetensors"]
-    assert ".jpg" not in (shared / "config.json").read_text()
+    assert sorted(file.name for file in shared.iterdir()) == ["README.md", "config.json", "model.safetensors"]
+    texts = (shared / "config.json").read_text() + (shared / "README.md").read_text()
+    assert ".jpg" not in texts.replace('"photo.jpg"', "")
     assert [bool(load_model(str(x)).exemplars) for x in (run, run / "model", shared)] == [True, True, False]
 
 
@@ -195,7 +200,8 @@ def test_thumbnails_can_be_taken_out_of_a_finished_run(run, command, tmp_path):
     assert not load_model(str(tmp_path)).exemplars
     assert any(run.glob("events*.training_photos"))
     assert not any(b"PNG" in file.read_bytes() for file in tmp_path.glob("events*"))
-    assert "training photos" not in (tmp_path / "report.html").read_text()
+    shown = ["show training photos" in (x / "report.html").read_text() for x in (run, tmp_path)]
+    assert shown == [True, False]
 
 
 def test_only_the_scores_of_activations_are_told_the_true_class(run, cub):
@@ -234,6 +240,7 @@ def test_class_folders_with_a_lone_image_and_no_thumbnails(tmp_path, pdisco, con
         tmp_path / "run",
     )
     assert sorted(file.name for file in (tmp_path / "run/model").iterdir()) == [
+        "README.md",
         "config.json",
         "model.safetensors",
     ]

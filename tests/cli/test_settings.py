@@ -83,7 +83,8 @@ def test_tracing_finds_the_idle_losses_and_no_others(config, settings, idle):
 )
 def test_another_method_brings_its_recipe(method, own):
     differing = dict(set(flatten(get_config("cub", method=method))) - set(flatten(get_config(own))))
-    assert differing.keys() <= {"data.image_size", "train.batch_size", "train.group_size"}  # which `cub` sets
+    set_by_configs = {"data.image_size", "train.batch_size", "train.group_size"}
+    assert differing.keys() <= set_by_configs | ({"model.backbone"} if method == "dino_kmeans" else set())
 
 
 def test_assigning_a_method_keeps_earlier_changes_and_yields_to_later_ones():
@@ -145,7 +146,7 @@ def test_a_resnet_takes_any_image_size():
 def test_a_folder_named_like_a_hub_owner_hides_no_id(tmp_path, monkeypatch):
     (tmp_path / "timm").mkdir()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tensors, "_download", lambda name: f"fetched {name}")
+    monkeypatch.setattr(tensors.hub, "download", lambda name, _: f"fetched {name}")
     assert tensors.locate("timm/resnet18.tv_in1k") == "fetched timm/resnet18.tv_in1k"
 
 

@@ -48,7 +48,11 @@ def test_the_foreground_is_the_object_without_its_perch():
 
 @pytest.mark.parametrize(
     ("kinds", "doubt"),
-    [(range(5), "covers nearly everything"), ((), "misses 100%"), ([BACKGROUND], "along the borders")],
+    [
+        (range(5), "covers nearly everything"),
+        ((), "misses over a tenth"),
+        ([BACKGROUND], "along the borders"),
+    ],
 )
 def test_a_wrong_foreground_is_doubted(kinds, doubt):
     sample, truth = drawn_sample()

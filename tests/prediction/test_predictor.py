@@ -20,7 +20,7 @@ ORACLE = np.load(DATA / "pdiscoformer_step.npz")
 
 @pytest.fixture(scope="module")
 def model():
-    return pdisco_jax.load(TINY)
+    return pdisco_jax.load(TINY, "float32")
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ SETTINGS = {
 
 
 def test_a_model_with_prototypes_gives_the_same_predictions_and_its_thumbnails():
-    result = pdisco_jax.load(STORED / "prototypes").predict(sorted(STORED.glob("photos/*/0.png")))
+    result = pdisco_jax.load(STORED / "prototypes", "float32").predict(sorted(STORED.glob("photos/*/0.png")))
     assert_close(result.part_logits, np.load(STORED / "prototypes_part_logits.npy"), 1e-4)
     exemplars = load_model(str(STORED / "prototypes")).exemplars
     assert (len(exemplars), exemplars[4, 1].source[:4], exemplars[4, 1].image().size) == (
@@ -38,7 +38,7 @@ def test_a_model_with_prototypes_gives_the_same_predictions_and_its_thumbnails()
 
 
 def test_a_model_folder_gives_the_same_predictions():
-    model, expected = pdisco_jax.load(STORED / "model"), np.load(STORED / "predictions.npz")
+    model, expected = pdisco_jax.load(STORED / "model", "float32"), np.load(STORED / "predictions.npz")
     result = model.predict(sorted(STORED.glob("photos/*/0.png")))
     assert_close(result.probabilities, expected["probabilities"], 1e-5)
     assert_close(result.part_maps, expected["part_maps"], 1e-4)
