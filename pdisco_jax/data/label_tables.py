@@ -154,4 +154,6 @@ def _readings(path: epath.Path) -> list[list[list[str]]]:
 
 
 def _text(cell: object) -> str:
-    return "" if cell is None else " ".join(unicodedata.normalize("NFC", str(cell)).split())
+    return (
+        "" if cell is None else " ".join(unicodedata.normalize("NFC", str(cell)).replace("\0", " ").split())
+    )
