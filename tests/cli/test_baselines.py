@@ -26,7 +26,8 @@ BASELINES = {
     "pdiscoformer_resnet:cached": ON_RESNET | GROUPED,
     "dino_kmeans": ON_VIT,
     "huang": ON_RESNET | STEP,
-    "protopnet": PROJECTED | {"train.first_epochs": 1},
+    # Its projection is checked to 1e-4, and some CPUs default to bfloat16.
+    "protopnet": PROJECTED | {"train.first_epochs": 1, "model.precision": "float32"},
     "tesnet:cached": PROJECTED,
     "evalprotopnet:cached": STAGED,
 }
