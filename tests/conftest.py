@@ -1,5 +1,6 @@
 """Tests run on four CPU devices, unless PDISCO_TEST_ACCELERATOR is set."""
 
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -15,22 +16,18 @@ if not os.environ.get("PDISCO_TEST_ACCELERATOR"):
     jax.config.update("jax_disable_most_optimizations", True)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
+gc.set_threshold(100_000)  # as the command does, since tracing makes many objects that live on
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("accelerator") and not os.environ.get("PDISCO_TEST_ACCELERATOR"):
         pytest.skip("needs a GPU or a TPU: make test-accelerator")
-
-
-@pytest.fixture(autouse=True)
-def _optimised_if_marked(request):
-    usual = jax.config.values["jax_disable_most_optimizations"]
-    is_marked = request.node.get_closest_marker("optimised") is not None
-    jax.config.update("jax_disable_most_optimizations", usual and not is_marked)
-    yield
-    jax.config.update("jax_disable_most_optimizations", usual)
+    if not os.environ.get("PDISCO_TEST_ACCELERATOR"):  # Set here, it holds for a module's fixtures too.
+        jax.config.update("jax_disable_most_optimizations", not item.get_closest_marker("optimised"))
 
 
 @pytest.fixture(scope="session", autouse=True)

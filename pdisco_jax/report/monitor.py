@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any, Self
@@ -10,15 +11,22 @@ from typing import Any, Self
 import numpy as np
 from etils import epath
 from PIL import Image
-from tensorboardX import summary
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
 
 from pdisco_jax.report.curves import HISTORY_FILE, read_history
 from pdisco_jax.runtime import buckets
 from pdisco_jax.runtime.files import atomically
 from pdisco_jax.runtime.progress import progress_bar
+
+# For a type's name alone, tensorboardX would import PyTorch, which takes 1.5 s and 0.2 GB.
+sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+try:
+    from tensorboardX import summary
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+finally:
+    if sys.modules["torch"] is None:
+        del sys.modules["torch"]
 
 log = logging.getLogger(__name__)
 

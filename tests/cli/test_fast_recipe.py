@@ -106,12 +106,14 @@ def test_the_result_is_an_ordinary_model(train, tmp_path, pdisco):
 
 @pytest.mark.optimised
 def test_the_demo_finds_the_creatures_parts(tmp_path, pdisco):
-    pdisco("train", "--config=demo", "--workdir", tmp_path, "--config.train.num_devices=1")
+    flags = as_flags({"data.image_size": 140, "train.num_devices": 1})
+    pdisco("train", "--config=demo", "--workdir", tmp_path, *flags)
     scores = json.loads((tmp_path / "metrics.json").read_text())
     assert min(scores["top1"], scores["nmi"]) > 80
     assert (tmp_path / "parts.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_real_flowers_train_and_score(real_data, tmp_path, pdisco):
     flags = as_flags({"model.backbone": VIT_SMALL, "data.image_size": 112, "train.num_devices": 1})

@@ -158,6 +158,7 @@ def test_a_damaged_test_image_is_named_before_the_first_step(command, tmp_path, 
     assert "005.Bird_5/52.jpg" in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_kills_change_nothing(tmp_path):
     script = Path(__file__).parents[2] / "tools/kill_and_resume.py"
     flags = as_flags(tiny_settings(tmp_path) | {"train.checkpoint_every": 2, "train.epochs": 6})

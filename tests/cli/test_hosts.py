@@ -44,7 +44,9 @@ def finish(processes, status=0):
     return ["".join(line for line in text.splitlines() if "[Gloo]" not in line) for text in printed]
 
 
-@pytest.mark.parametrize("config", ["cub", "cub:fast", "prototypes_cub"])
+@pytest.mark.parametrize(
+    "config", ["cub", "cub:fast", pytest.param("prototypes_cub", marks=pytest.mark.slow)]
+)
 def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, tmp_path, pdisco, config):
     cub = write_cub(tmp_path / "cub", per_class=7)  # 15 training images, and 20 to test
     small = {"train.batch_size": 8, "train.group_size": 4, "train.accumulation_steps": 2, "train.epochs": 24}

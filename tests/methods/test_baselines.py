@@ -213,12 +213,10 @@ def test_k_means_keeps_the_salient_clusters_as_parts():
         method.init(None, lambda: Sample(tokens, np.ones((12, 16))))
 
 
-def test_the_main_path_imports_no_baseline():
+def test_the_main_path_imports_no_baseline_and_no_torch():
     modules = ", ".join(
         f"pdisco_jax.{x}"
         for x in ("cli", "workflows.train", "workflows.evaluate", "workflows.predict", "weights.convert")
     )
-    subprocess.run(
-        [sys.executable, "-c", f"import sys, {modules}; assert 'baselines' not in str(sys.modules)"],
-        check=True,
-    )
+    check = "assert 'baselines' not in str(sys.modules) and 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; {check}"], check=True)

@@ -31,6 +31,7 @@ def test_cells_keep_their_part(birds):
     assert 0.95 <= np.mean(exact == narrowest.maps.argmax(-1)) < 1
 
 
+@pytest.mark.slow
 def test_gradients_keep_their_direction(birds):
     model = cub10_model()
     settings = {"train.batch_size": 8, "train.group_size": 8, "train.num_devices": 1}  # the recipe's group

@@ -87,7 +87,9 @@ class PDiscoFormer(Method):
         model, spec = self.config.model, self.network.backbone.spec
         images_key, groups_key = jax.random.split(key)
         noise_key, dropout_key = jax.random.split(jax.random.fold_in(images_key, index))
-        noise, warped_noise = jax.random.gumbel(noise_key, (2, spec.grid, spec.grid, model.num_parts + 1))
+        # Drawn flat, which gives the same numbers. A CPU's compiler takes seconds to unroll short axes.
+        flat = jax.random.gumbel(noise_key, (2 * spec.grid**2 * (model.num_parts + 1),))
+        noise, warped_noise = flat.reshape(2, spec.grid, spec.grid, -1)
         part_kept = jax.random.bernoulli(dropout_key, 1 - model.part_dropout, (model.num_parts,))
         group = index // self.config.train.group_size
         warp = draw_warp(jax.random.fold_in(groups_key, group), self.max_shift)
