@@ -29,9 +29,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     log_to_stderr()
-    if (
-        argv is None
-    ):  # The process is ours. Collecting among JAX's imports and at exit would take half a second.
+    if argv is None:
+        # The process is ours. Collecting among JAX's imports and at exit would take half a second.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     for library in ("gcsfs", "absl"):  # gcsfs and orbax log a traceback for each error that they raise

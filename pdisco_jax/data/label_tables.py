@@ -83,9 +83,8 @@ class LabelTable:
         if not columns or not all(divide_alike(columns[0], column) for column in columns):
             listed = ", ".join(map(repr, others)) or "none beside the names"
             raise UserError(f"Which column of {self.origin} has the classes? Give --label-column: {listed}.")
-        return max(
-            columns, key=lambda column: sum(not (x or "0").isdecimal() for x in column)
-        )  # names over ids
+        # Names are taken before ids.
+        return max(columns, key=lambda column: sum(not (x or "0").isdecimal() for x in column))
 
 
 def divide_alike(first: Sequence[str | None], second: Sequence[str | None]) -> bool:

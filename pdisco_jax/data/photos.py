@@ -44,10 +44,8 @@ class Photo(ImageFile):
         with self.open() as image:
             return shown_size(image)
 
-    def __post_init__(self) -> None:
-        _read_heic_too()
-
     def _opened(self, encoded: bytes) -> Image.Image:
+        _read_heic_too()  # here, since a worker process gets photos that were made elsewhere
         if encoded.startswith(scientific.TIFF_STARTS) and (image := scientific.read_tiff(encoded)):
             return image
         image = super()._opened(encoded)
@@ -74,7 +72,7 @@ def open_photo(source: Source | ImageFile) -> ImageFile:
             content = as_path(source).read_bytes()
         except OSError as error:
             raise UserError(f"Cannot read {source} ({error.strerror}).") from error
-        return Photo(os.fspath(source), lambda: content)
+        return Photo(os.fspath(source), functools.partial(bytes, content))
     return source if isinstance(source, ImageFile) else Decoded(as_shown(as_image(source), "An image"))
 
 

@@ -105,9 +105,8 @@ def _read_folder(folder: epath.Path, reading: Reading) -> Dataset:
         if not layout.lists or any(find(folder, name).exists() for name in layout.lists):
             return layout.read(folder if layout.lists else root)
         log.warning("%s lacks %s's %s, so it is read as plain folders.", folder, layout.name, layout.lists[0])
-        if not mention_in(
-            images := layout.markers[0].partition("/")[0]
-        ):  # else its fellow splits are beside it
+        images = layout.markers[0].partition("/")[0]
+        if not mention_in(images):  # else its fellow splits are beside it
             folder = child(root, images)
     if dataset := folders.read(folder, reading):
         return dataset

@@ -1,5 +1,6 @@
-"""Processes that decode and augment, where threads would queue for Python's lock."""
+"""Processes that decode, augment and draw, where threads would queue for Python's lock."""
 
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -9,14 +10,23 @@ import signal
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+import jax
+from threadpoolctl import threadpool_limits
+
+from pdisco_jax.data.images import THREADS
+from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.hardware import CORES
+from pdisco_jax.runtime.progress import Result, in_threads, prefetch
 
 MOST_THREADS = 8  # more are slower
 
 _FEWEST_IMAGES = 4_000  # to repay the seconds that processes take to start
+_FEWEST_DRAWN = 600  # likewise: drawing a photo holds the lock far longer than reading it
 _BATCHES_HELD = 4  # by each process, in shared memory
 
 
@@ -29,25 +39,62 @@ def count(steps: int, batch_size: int, image_bytes: int) -> int:
     return processes if processes >= MOST_THREADS - 2 else 0
 
 
+def count_for_drawing(photos: int) -> int:
+    """As `count`, for work at each photo's own resolution."""
+    return min(CORES - 2, THREADS) if photos >= _FEWEST_DRAWN and CORES >= MOST_THREADS else 0
+
+
+def mapped(function: Callable[[Any], Result], items: Iterable[Any], processes: int) -> Iterator[Result]:
+    """`in_threads`, or the same in processes, which leave the accelerator alone."""
+    if not processes:
+        yield from in_threads(function, items, THREADS)
+        return
+
+    def submit(item: Any) -> Future[Result]:
+        with _without_the_script():  # Any call may start a process.
+            return pool.submit(function, item)
+
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_on_one_core) as pool:
+        try:
+            yield from (future.result() for future in prefetch(map(submit, items), 2 * processes))
+        except BrokenProcessPool as error:
+            raise UserError(
+                "A worker process was killed, perhaps for lack of memory. Allow fewer cores, as with taskset."
+            ) from error
+
+
 def spread(batches: Any, processes: int) -> Iterator[Any]:
     """The same batches in the same order, whatever the count."""
     import grain
 
     alone = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
-    options, script = grain.MultiprocessingOptions(processes), sys.modules["__main__"]
-    shared = alone.mp_prefetch(options, worker_init_fn=_follow_the_parent).__iter__()
+    shared = alone.mp_prefetch(
+        grain.MultiprocessingOptions(processes), worker_init_fn=_follow_the_parent
+    ).__iter__()
     try:
-        # A new process would run the user's script again. grain's pickles need nothing from it.
-        sys.modules["__main__"] = types.ModuleType("__main__")
-        try:
+        with _without_the_script():
             first = list(itertools.islice(shared, 1))  # starts them
-        finally:
-            sys.modules["__main__"] = script
         yield from itertools.chain(first, shared)
     finally:
         shared.close()
         del shared
         gc.collect()  # grain holds each worker's last batch in a cycle, which Python would report as leaked
+
+
+@contextlib.contextmanager
+def _without_the_script() -> Iterator[None]:
+    """A new process would run the user's script again. What it is sent needs nothing from that."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
+
+
+def _start_on_one_core() -> None:
+    _follow_the_parent()
+    jax.config.update("jax_platforms", "cpu")
+    threadpool_limits(1, "blas")
 
 
 def _follow_the_parent(*_: int) -> None:

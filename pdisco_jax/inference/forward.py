@@ -14,6 +14,7 @@ from pdisco_jax.backbones.base import Params, Spec
 from pdisco_jax.data.dataset import SPLITS, Example
 from pdisco_jax.data.pipeline import Batch, evaluation_batches
 from pdisco_jax.data.transforms import UNNORMALISED
+from pdisco_jax.inference import first_look
 from pdisco_jax.methods.head import Outputs
 from pdisco_jax.methods.network import Network
 from pdisco_jax.metrics.activations import perturbed
@@ -106,6 +107,14 @@ class Forward:
         brief = _Summaries(self.network, self.mesh, self.batch_size, recompute=self._recompute)
         return jax.tree.map(lambda *x: np.stack(x), *(x.predicted for x in brief.each(params, examples)))
 
+    def located(self, params: Params, examples: Sequence[Example]) -> list[Example]:
+        """The examples with their objects' regions, if the model takes a second look."""
+        if not self.network.second_look:
+            return list(examples)
+        tiles, look = first_look.tiled(examples), _FirstLook(self.network, self.mesh, self.batch_size)
+        outputs = look.each(params, [tile for photo in tiles for tile in photo], "Locating")
+        return first_look.located(examples, tiles, iter([np.asarray(x.predicted.maps) for x in outputs]))
+
     def of_own_classes(self, examples: Sequence[Example], params: Params) -> Iterator[tuple[Any, Outputs]]:
         """Each example's label, and its outputs for that class."""
         outputs = self.each(params, examples, "Finding patches")
@@ -146,6 +155,11 @@ class Forward:
         if classifies:
             outputs = network(params, network.inputs_of(batch), noise)._replace(maps=outputs.maps)
         return ForwardOutputs(outputs, None)
+
+
+class _FirstLook(Forward):
+    def _default(self, params: Params, split: Array, batch: Batch, noisy: Array) -> ForwardOutputs:
+        return ForwardOutputs(Outputs(self.network.first_look(params, batch["image"]), None), None)  # type: ignore[arg-type]
 
 
 class _Summaries(Forward):

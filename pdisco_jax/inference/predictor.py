@@ -17,12 +17,11 @@ from PIL import Image
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.backbones.compute import Compute, choose_compute
-from pdisco_jax.data.dataset import Region
 from pdisco_jax.data.images import THREADS
 from pdisco_jax.data.photos import Source, open_photo, settled
 from pdisco_jax.inference.forward import default_batch_size
 from pdisco_jax.inference.result import Prediction
-from pdisco_jax.masks.measures import Measures, measure
+from pdisco_jax.masks.measures import measured
 from pdisco_jax.masks.regions import Crop, region_among
 from pdisco_jax.masks.windows import Windows
 from pdisco_jax.methods.head import Outputs
@@ -48,10 +47,6 @@ class PhotoOutputs(NamedTuple):
 
     def mask(self) -> Image.Image:
         return self.windows.mask(self.maps)
-
-    def measured(self) -> tuple[Image.Image, Measures]:
-        mask = self.windows.mask(self.maps, photo := self.windows.photo.decode())
-        return mask, measure(mask, photo, self.maps.shape[-1] - 1)
 
     @property
     def embeddings(self) -> Float[np.ndarray, "parts width"]:
@@ -127,10 +122,6 @@ class Predictor:
         photos = (types.SimpleNamespace(squares=[crop]) for crop in crops)
         return np.stack([outputs.maps for _, (outputs,) in self._run(self._forward, photos)])
 
-    def regions(self, images: Iterable[Any]) -> list[Region]:
-        """Where the first look finds each image's object."""
-        return [crop.regions[0] for crop in _raising(self._windows(images, False))]
-
     @devices.one_blas_thread
     def predict(self, images: Source | Iterable[Source], masks: bool = False) -> Prediction:
         """Takes paths, PIL images or uint8 arrays. `masks` also outlines and measures whole photos."""
@@ -147,7 +138,7 @@ class Predictor:
                 "flags": self.flags_of(photo),
             }
             if masks:
-                mask, measures = photo.measured()
+                mask, measures = measured(photo.windows, photo.maps)
                 row |= {"masks": mask, "pixels": measures.pixels, "colours": measures.colours}
             return photo.windows.squares[0], row
 

@@ -8,6 +8,8 @@ from PIL import Image
 
 from pdisco_jax.data.colours import from_cielab, to_cielab
 from pdisco_jax.masks.pixels import fitted
+from pdisco_jax.masks.regions import Crop
+from pdisco_jax.masks.windows import Windows
 
 _SAMPLED = 512  # pixels along the longer side of the object, for centroids and colours
 
@@ -18,6 +20,12 @@ class Measures(NamedTuple):
     pixels: Int[np.ndarray, " parts"]
     centroids: Float[np.ndarray, "parts 2"]  # x and y
     colours: Float[np.ndarray, "parts 3"]  # in sRGB, from 0 to 255
+
+
+def measured(windows: Windows | Crop, maps: np.ndarray) -> tuple[Image.Image, Measures]:
+    """A photo's mask, and what is measured in it."""
+    mask = windows.mask(maps, photo := windows.photo.decode())
+    return mask, measure(mask, photo, maps.shape[-1] - 1)
 
 
 def measure(mask: Image.Image, photo: Image.Image, parts: int) -> Measures:

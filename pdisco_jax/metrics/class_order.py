@@ -23,8 +23,7 @@ def mending_order(
     halves = np.argsort(labels, kind="stable")[::2], np.argsort(labels, kind="stable")[1::2]
     right = sum(np.sum(best_order(x)[predicted[y]] == labels[y]) for x, y in (halves, halves[::-1]))
     guessing = np.bincount(labels).max() / len(labels)
-    is_plain = (
-        binom.sf(right // 2 - 1, len(labels) // 2, guessing) < _CHANCE
-    )  # the halves are not independent
+    # Halved, since the two halves are not independent.
+    is_plain = binom.sf(right // 2 - 1, len(labels) // 2, guessing) < _CHANCE
     gains = right - np.sum(predicted == labels) > _GAIN * len(labels)
     return best_order(np.arange(len(labels))) if is_plain and gains else None

@@ -50,9 +50,8 @@ class Monitor:
         with atomically(self._history) as draft:
             draft.write_text("".join(json.dumps(row) + "\n" for row in kept))
         self._folder, self._writers = folder, dict[str, EventsWriter]()
-        self._write_event(
-            steps.start + 1, session_log=SessionLog(status=SessionLog.START)
-        )  # purges later ones
+        # TensorBoard then drops the events of later steps.
+        self._write_event(steps.start + 1, session_log=SessionLog(status=SessionLog.START))
         self._bar = progress_bar(None, "Training", steps.stop, "step", initial=steps.start)
         self._clock: tuple[int, float] | None = None
         self._last_line = time.monotonic()

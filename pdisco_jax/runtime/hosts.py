@@ -45,9 +45,8 @@ def bind_address(coordinator: str | None) -> str | None:
     with contextlib.suppress(ValueError):
         if host == "localhost" or ipaddress.ip_address(host):
             return coordinator
-    with contextlib.suppress(
-        OSError
-    ):  # Debian maps a machine's own name to loopback, which no other reaches.
+    # Debian maps a machine's own name to loopback, which no other reaches.
+    with contextlib.suppress(OSError):
         return None if ipaddress.ip_address(socket.gethostbyname(host)).is_loopback else coordinator
     return None
 

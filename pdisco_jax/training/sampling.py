@@ -12,13 +12,12 @@ import numpy as np
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.data.dataset import Example, across_classes
-from pdisco_jax.data.scans import scan
 from pdisco_jax.discovery import foreground
 from pdisco_jax.discovery.foreground import Probe
 from pdisco_jax.discovery.sample import MAX_IMAGES, Sample
 from pdisco_jax.inference.encoder import Encoding
 from pdisco_jax.inference.feature_cache import FeatureCache
-from pdisco_jax.masks.regions import region_among, tiles_of
+from pdisco_jax.inference.first_look import located, tiled
 from pdisco_jax.methods.network import FIRST_PROBE, SECOND_PROBE, Network
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.errors import UserError
@@ -82,11 +81,7 @@ class Survey:
         tiles = self.tiles(examples, split)
         records = self._records([tile for photo in tiles for tile in photo])
         scores = (foreground.scores_of(self.probes[FIRST_PROBE], x["tokens"]) for x in records)
-        regions = (
-            region_among([x.region for x in own if x.region], list(itertools.islice(scores, len(own))))
-            for own in tiles
-        )
-        return [dataclasses.replace(x, region=y) for x, y in zip(examples, regions, strict=True)]
+        return located(examples, tiles, scores)
 
     def spread(self, examples: Sequence[Example], count: int = 0) -> list[Example]:
         """As many as a probe is fitted on, or fewer."""
@@ -116,16 +111,12 @@ class Survey:
     def tiles(self, examples: Sequence[Example], split: str) -> list[list[Example]]:
         """What the first look sees of each photo, with its features."""
         if (key := tuple(id(example.image) for example in examples)) not in self._tiles:
-            regions = [tiles_of(tuple(size)) for size in scan([x.image for x in examples])["size"].tolist()]
-            tiles = [
-                dataclasses.replace(x, region=y, cached={})
-                for x, own in zip(examples, regions, strict=True)
-                for y in own
-            ]
+            by_photo = tiled(examples)
+            tiles = [tile for photo in by_photo for tile in photo]
             cached = iter(
                 self._cache.attach(tiles, "plain", self._plain, f"whole {split} photos", in_memory=False)
             )
-            self._tiles[key] = [list(itertools.islice(cached, len(own))) for own in regions]
+            self._tiles[key] = [list(itertools.islice(cached, len(own))) for own in by_photo]
         return self._tiles[key]
 
     def _remembered(self, fit: Callable[[], Probe], examples: Sequence[Example], start: bytes = b"") -> Probe:

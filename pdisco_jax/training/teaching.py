@@ -23,10 +23,8 @@ from pdisco_jax.weights.model import Model
 
 log = logging.getLogger(__name__)
 
-_HELD, _FILLED = (
-    0.9,
-    0.3,
-)  # the share of a taught object that its box must hold, and of that box that it fills
+# The share of a taught object that its box must hold, and of that box that it fills.
+_HELD, _FILLED = 0.9, 0.3
 _EDGE = 1.5  # times as much change of colour across borders as within parts
 _OTHERS = 96  # photos with no mask
 _STRIDE = 3  # among their patches

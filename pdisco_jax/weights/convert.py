@@ -78,9 +78,8 @@ def _write_for_the_authors(model: Model, destination: epath.Path) -> None:
         )
     if type(model.head) is PartHead:  # a subclass may hold more than the authors' layout can
         tensors, spec = authors.to_torch(model), model.backbone
-        if (
-            destination.suffix.lower() == ".pt"
-        ):  # their snapshot's fields, of which evaluation reads the first
+        if destination.suffix.lower() == ".pt":
+            # These are their snapshot's fields, of which evaluation reads the first.
             write_tensors(
                 destination, tensors, "model_state", optimizer_state={}, scaler_state={}, finished_epoch=0
             )

@@ -66,9 +66,8 @@ def conclude(
     findings = findings_for(model, examples)
     scores = evaluator.evaluate(params, dataset.scored_split, findings, model)
     out.write(METRICS_FILE, json_bytes(scores))
-    if (
-        out.is_ours(card := f"{MODEL_FOLDER}/{CARD_FILE}") or not (out.path / card).exists()
-    ):  # Users add to it.
+    card = f"{MODEL_FOLDER}/{CARD_FILE}"
+    if out.is_ours(card) or not (out.path / card).exists():  # Users add to it.
         out.write(card, model_card(model.stored, scores).encode())
     out.write(PICTURE_FILE, overlays.encoded(picture_of(forward, params, examples, model.part_names), "PNG"))
     if suggested:

@@ -1,7 +1,6 @@
 """A whole evaluation: from a model and data to scores and a report."""
 
 import dataclasses
-import itertools
 import logging
 import os
 from collections.abc import Iterable, Sequence
@@ -29,7 +28,6 @@ from pdisco_jax.runtime import devices
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 from pdisco_jax.runtime.outputs import OutputFolder
-from pdisco_jax.runtime.progress import progress_bar
 from pdisco_jax.training import run_folder
 from pdisco_jax.weights.loading import load_model
 
@@ -76,8 +74,7 @@ class Scorer:
         if protocol == "published":  # The published splits hold a few near copies.
             dataset = dataclasses.replace(dataset, near_copies=False)
         elif not stored.trained_on and dataset.is_split and dataset.layout == "folder":
-            # A converted model is taken to know the training split. A benchmark stays as its authors score
-            # it.
+            # A converted model is taken to know the training split. A benchmark keeps all its photos.
             dataset = dataset.without_copies_of(dataset.training_marks())
         dataset = dataset.as_scored_for(seen)
         dataset.split(split := split or dataset.scored_split)  # refuses an empty one
@@ -97,22 +94,15 @@ class Scorer:
         if stored.classifies and not stored.class_names and dataset.split(split)[0].label is not None:
             log.warning("The model has no class names, so their order is assumed to be the one above.")
         self.locate(split)
-        if (
-            dataset.split(split)[0].keypoints is not None
-        ):  # The keypoint error is fitted on the training images.
-            self.locate("train")
+        if dataset.split(split)[0].keypoints is not None:
+            self.locate("train")  # on which the keypoint error is fitted
         self.examples = self.dataset.split(split)
 
     def locate(self, split: str) -> None:
         """Gives a split's examples their objects' regions, if the model takes a second look."""
         if self.model.stored.second_look and split not in self._located:
             self._located.add(split)
-            examples = getattr(self.dataset, split)
-            images = progress_bar(
-                (x.image for x in examples), "Locating", len(examples), "photo", leave=False
-            )
-            pairs = zip(examples, self.model.regions(images), strict=True)
-            located: Any = {split: [dataclasses.replace(x, region=region) for x, region in pairs]}
+            located: Any = {split: self.forward.located(self.params, getattr(self.dataset, split))}
             self.dataset = dataclasses.replace(self.dataset, **located)
 
     def scores(self, findings: Findings | None = None) -> dict[str, Any]:
@@ -170,8 +160,7 @@ def _side_by_side(scorers: Iterable[Scorer]) -> bytes:
     models, chosen = list[dict[str, Any]](), list[Example]()
     for scorer in scorers:
         chosen = chosen or across_classes(scorer.examples, overlays.PICTURED)
-        regions = scorer.model.regions(x.image for x in chosen) if scorer.model.stored.second_look else ()
-        chosen = [dataclasses.replace(x, region=y) for x, y in itertools.zip_longest(chosen, regions)]
+        chosen = scorer.forward.located(scorer.params, [dataclasses.replace(x, region=None) for x in chosen])
         maps = (np.asarray(outputs.predicted.maps) for outputs in scorer.forward.each(scorer.params, chosen))
         model = {"name": scorer.model.source, "method": scorer.model.stored.method, "scores": scorer.scores()}
         tiles = [overlays.tile_of(example, scorer.model.stored.framing) for example in chosen]

@@ -1,6 +1,8 @@
 """Predicts for files and folders, and writes a table, overlays, masks and COCO annotations."""
 
 import decimal
+import functools
+import itertools
 import json
 import logging
 import math
@@ -13,15 +15,15 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
+from pdisco_jax.data import workers
 from pdisco_jax.data.images import THREADS
 from pdisco_jax.data.label_tables import LabelTable
 from pdisco_jax.data.lessons import COCO_FILE
 from pdisco_jax.data.listing import files_under, photos_among
-from pdisco_jax.data.polygons import run_lengths
 from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
 from pdisco_jax.masks.measures import Measures
 from pdisco_jax.report import overlays
-from pdisco_jax.report.explanations import Evidence
+from pdisco_jax.report.photo_files import PhotoFiles, photo_files
 from pdisco_jax.runtime.devices import one_blas_thread
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.escaping import csv_bytes, valid_unicode
@@ -78,26 +80,36 @@ def predict_files(
         mark_as_output(folder)
     unread, lent_headings = [], lent.headings
 
-    def finish(path: epath.Path, photo: PhotoOutputs | UserError, own: Any) -> tuple[list[Any], Any] | None:
-        if isinstance(photo, UserError):
+    def finish(
+        path: epath.Path, photo: Any, drawn: PhotoFiles | None, own: Any
+    ) -> tuple[list[Any], Any] | None:
+        if drawn is None:
             log.error("%s", photo)
             unread.append(path)
             return None
-        (mask, measures), evidence = photo.measured(), model.explainer.evidence(photo.outputs)
-        files = _pictures(model, photo, mask, evidence, photos[path]) if pictures else {}
+        measures, contents, evidence = drawn.measures, drawn.pictures, model.explainer.evidence(photo.outputs)
+        if pictures and evidence:
+            picture = model.explainer.picture(Image.fromarray(photo.windows.squares[0]), evidence)
+            contents["explanation"] = overlays.encoded(picture, "JPEG")
+        files = {_file_of(kind, photos[path]): content for kind, content in contents.items()}
         for relative, content in files.items():
             target.write(relative, content)
         concepts = ["; ".join(evidence.concepts)] if evidence and model.concept_names else []
         row = [str(path), *_scores(model, photo, measures), *concepts, *(files or [""] * len(kinds))]
         row += [" ".join(model.flags_of(photo)), *_measures(model, measures)]
         row += [_as_given((own or {}).get(heading, "")) for heading in lent_headings]
-        return row, (photos[path], mask.size, run_lengths(np.asarray(mask))) if pictures else None
+        return row, (photos[path], photo.windows.size, drawn.shapes)
 
-    outputs = zip(photos, model.stream(photos, whole=True), lent.rows, strict=True)
-    finished = in_threads(lambda each: finish(*each), outputs, THREADS)
+    outputs, again = itertools.tee(model.stream(photos, whole=True))
+    readable = (None if isinstance(x, UserError) else (x.windows, x.maps) for x in again)
+    draw = functools.partial(photo_files, model.part_names, pictures)
+    drawn = workers.mapped(draw, readable, workers.count_for_drawing(len(photos)))
+    finished = in_threads(
+        lambda each: finish(*each), zip(photos, outputs, drawn, lent.rows, strict=True), THREADS
+    )
     done = list(filter(None, progress_bar(finished, "Predicting", len(photos), "photo")))
     if pictures:
-        target.write(COCO_FILE, _coco([drawn for _, drawn in done], model.part_names))
+        target.write(COCO_FILE, _coco([shapes for _, shapes in done], model.part_names))
     headings = [
         "path",
         "label",
@@ -170,15 +182,3 @@ def _coco(photos: Sequence[Any], part_names: Sequence[str]) -> bytes:
 def _file_of(kind: str, photo: str) -> str:
     """The photo's own suffix stays in the name, so that a.jpg and a.png do not collide."""
     return f"{kind}s/{photo}.{'png' if kind == 'mask' else 'jpg'}"
-
-
-def _pictures(
-    model: Predictor, photo: PhotoOutputs, mask: Image.Image, evidence: Evidence | None, name: str
-) -> dict[str, bytes]:
-    overlay = overlays.encoded(overlays.keyed_overlay(photo.windows.image, mask, model.part_names), "JPEG")
-    whole = overlays.encoded(mask, "PNG")
-    files = {_file_of("overlay", name): overlay, _file_of("mask", name): whole}
-    if evidence:
-        picture = model.explainer.picture(Image.fromarray(photo.windows.squares[0]), evidence)
-        files[_file_of("explanation", name)] = overlays.encoded(picture, "JPEG")
-    return files

@@ -1,16 +1,20 @@
 import csv
 import io
 import json
+import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
 import pdisco_jax
 from pdisco_jax import cli
+from pdisco_jax.data import workers
 from tests.helpers import DATA, TINY, assert_close
 from tests.layouts import jpeg, write, write_photos
 
@@ -53,6 +57,26 @@ def test_files_with_one_name_keep_their_own_outputs_and_a_second_run_ignores_the
         masks = [row["mask"] for row in rows_of(tmp_path / "out")]
         assert masks == ["masks/a/1.jpg.png", "masks/b/1.jpg.png", "masks/b/1.png.png"]
     assert len({(tmp_path / "out" / mask).read_bytes() for mask in masks}) == 3
+
+
+def test_processes_write_what_threads_do(tmp_path, monkeypatch):
+    photos = write_photos(tmp_path / "photos", ["1.jpg", "4.png"])
+    write(photos / "2.jpg", b"damaged")
+    pillow_heif.from_pillow(Image.open(photos / "1.jpg").resize((1400, 900))).save(photos / "3.heic")
+
+    def written(processes):
+        monkeypatch.setattr(workers, "count_for_drawing", lambda _: processes)
+        out = tmp_path / str(processes)
+        assert cli.main(["predict", str(DATA / "format_3/model"), str(photos), f"--out={out}"]) == 1
+        return {x.relative_to(out): x.read_bytes() for x in out.rglob("[!.]*.*")}
+
+    assert len(expected := written(0)) == 8
+    assert (written(2), multiprocessing.active_children()) == (expected, [])
+
+
+def test_a_worker_that_dies_is_one_error():
+    with pytest.raises(pdisco_jax.UserError, match="worker process was killed"):
+        list(workers.mapped(os._exit, [1], 1))
 
 
 def test_an_unreadable_photo_is_named_and_the_rest_are_finished(tmp_path, capsys):
@@ -99,7 +123,7 @@ def test_only_our_own_unchanged_outputs_are_replaced_and_never_by_half(tmp_path,
         assert (cli.main(words), path.read_bytes()) == (1, b"edited")
         assert f"Not replacing {path.relative_to(out)}" in capsys.readouterr().err
         path.write_bytes(content)
-    monkeypatch.setattr("pdisco_jax.workflows.predict._pictures", lambda *_: sys.exit())
+    monkeypatch.setattr("pdisco_jax.workflows.predict.photo_files", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         cli.main(words)
     assert {path: path.read_bytes() for path in out.rglob("[!.]*.*")} == written
