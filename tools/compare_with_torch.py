@@ -7,6 +7,7 @@ With no options, a GPU measures ViT-B at 518 pixels and a CPU measures ViT-S at 
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -26,7 +27,7 @@ CASES = {
     "inference": ["inference"],
     "epoch": ["train", "pipeline", "reading", "epoch"],
 }
-PEER_MODES = {"eager": "PyTorch, float32 eager", "compiled": "PyTorch, bfloat16 compiled"}
+PEER_MODES = {"eager": "PyTorch, float32 eager", "compiled": "PyTorch, compiled"}
 
 
 def run(*words: object) -> tuple[Any, int]:
@@ -61,7 +62,7 @@ def compare(args: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def compare_commands(args: argparse.Namespace) -> list[dict[str, Any]]:
-    """Whole commands with warm caches, beside `torch_jobs.py` on the same files."""
+    """Whole commands with warm caches, beside `torch_jobs.py` and `onnx_job.py` on the same files."""
     model, rows = ("--backbone", args.backbone, "--image-size", args.image_size), []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "commands")
@@ -69,25 +70,32 @@ def compare_commands(args: argparse.Namespace) -> list[dict[str, Any]]:
         report, _ = run(
             *ours, "--backbones", args.backbone, "--image-sizes", args.image_size, "--keep", folder
         )
+        photos, torch_jobs = folder / "photos/test", (args.torch_python, PEER.with_name("torch_jobs.py"))
+        peers = [
+            (job, PEER_MODES["compiled"], [*torch_jobs, job, photos, folder / "torch", *model])
+            for job in ("evaluate", "predict")
+        ]
+        if importlib.util.find_spec("jax2onnx"):
+            file = folder / "model.onnx"
+            export = [sys.executable, "-m", "pdisco_jax", "export", folder / "cold/train", file]
+            subprocess.run(export, stdout=subprocess.DEVNULL, check=True)
+            words = [sys.executable, PEER.with_name("onnx_job.py"), file, photos, folder / "onnx"]
+            peers.append(("predict", "ONNX Runtime", words))
         for row in report["results"]:
-            labels = {"case": row["command"], "photos": row["photos"]}
-            rows.append(row | labels | {"program": "pdisco_jax"})
-            if row["command"] in ("evaluate", "predict"):
-                job = [
-                    args.torch_python,
-                    PEER.with_name("torch_jobs.py"),
-                    row["command"],
-                    folder / "photos/test",
-                ]
-                seconds = {}
-                for state in ("cold_seconds", "warm_seconds"):
-                    start = time.perf_counter()
-                    run(*job, folder / "torch", *model)
-                    seconds[state] = time.perf_counter() - start
-                speed = row["photos"] / seconds["warm_seconds"]
-                rates = {"images_per_second": speed, "our_speed_over_this": row["images_per_second"] / speed}
-                rows.append(labels | seconds | rates | {"program": PEER_MODES["compiled"]})
+            rows.append(own := row | {"case": row["command"], "program": "pdisco_jax"})
+            rows += [timed(own, program, words) for job, program, words in peers if job == row["command"]]
     return rows
+
+
+def timed(ours: dict[str, Any], program: str, words: list[Any]) -> dict[str, Any]:
+    """A peer's row for the job of our row."""
+    row = {"case": ours["case"], "photos": ours["photos"], "program": program}
+    for state in ("cold_seconds", "warm_seconds"):
+        start = time.perf_counter()
+        run(*words)
+        row[state] = time.perf_counter() - start
+    speed = row["photos"] / row["warm_seconds"]
+    return row | {"images_per_second": speed, "our_speed_over_this": ours["images_per_second"] / speed}
 
 
 def as_table(rows: list[dict[str, Any]]) -> str:

@@ -150,6 +150,9 @@ def check_against_the_authors() -> None:
 
 
 def in_bfloat16(model: nn.Module) -> nn.Module:
+    """Unless the CPU would emulate it, which is slower than float32."""
+    if not (torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()):
+        return model
     model.bfloat16_products = True
     for layer in model.blocks.modules():
         if isinstance(layer, nn.Linear) and not layer.weight.requires_grad:  # it needs rounding only once
@@ -190,9 +193,8 @@ def measure(args: argparse.Namespace) -> dict[str, object]:
         return time.perf_counter() - start
 
     first = seconds(1)
-    warm = min(
-        seconds(1) for _ in range(3 if device.type == "cuda" else 1)
-    )  # CUDA graphs record on the second
+    # CUDA graphs are recorded on the second call.
+    warm = min(seconds(1) for _ in range(3 if device.type == "cuda" else 1))
     calls = max(round(args.seconds / args.repeats / warm), 1)
     rates = [calls * args.batch_size / seconds(calls) for _ in range(args.repeats)]
     return {
