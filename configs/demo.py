@@ -1,4 +1,4 @@
-"""A first run: drawn birds, a pretrained ViT-S and the fast recipe. It takes under a minute on two cores.
+"""A first run: drawn birds, a pretrained ViT-S and the fast recipe. It takes a minute or two on two cores.
 
 make demo
 """
