@@ -54,7 +54,7 @@ def mapped(function: Callable[[Any], Result], items: Iterable[Any], processes: i
         with _without_the_script():  # Any call may start a process.
             return pool.submit(function, item)
 
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_on_one_core) as pool:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_on_the_cpu) as pool:
         try:
             yield from (future.result() for future in prefetch(map(submit, items), 2 * processes))
         except BrokenProcessPool as error:
@@ -68,9 +68,8 @@ def spread(batches: Any, processes: int) -> Iterator[Any]:
     import grain
 
     alone = batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
-    shared = alone.mp_prefetch(
-        grain.MultiprocessingOptions(processes), worker_init_fn=_follow_the_parent
-    ).__iter__()
+    options = grain.MultiprocessingOptions(processes)
+    shared = alone.mp_prefetch(options, worker_init_fn=_follow_the_parent).__iter__()
     try:
         with _without_the_script():
             first = list(itertools.islice(shared, 1))  # starts them
@@ -91,8 +90,9 @@ def _without_the_script() -> Iterator[None]:
         sys.modules["__main__"] = script
 
 
-def _start_on_one_core() -> None:
+def _start_on_the_cpu() -> None:
     _follow_the_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # by which the pool ends the others, if one dies
     jax.config.update("jax_platforms", "cpu")
     threadpool_limits(1, "blas")
 

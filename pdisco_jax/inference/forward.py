@@ -109,7 +109,7 @@ class Forward:
 
     def located(self, params: Params, examples: Sequence[Example]) -> list[Example]:
         """The examples with their objects' regions, if the model takes a second look."""
-        if not self.network.second_look:
+        if not (self.network.second_look and examples):
             return list(examples)
         tiles, look = first_look.tiled(examples), _FirstLook(self.network, self.mesh, self.batch_size)
         outputs = look.each(params, [tile for photo in tiles for tile in photo], "Locating")

@@ -1,9 +1,12 @@
 import csv
+import functools
 import io
 import json
 import multiprocessing
+import operator
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -74,9 +77,9 @@ def test_processes_write_what_threads_do(tmp_path, monkeypatch):
     assert (written(2), multiprocessing.active_children()) == (expected, [])
 
 
-def test_a_worker_that_dies_is_one_error():
+def test_a_worker_that_dies_ends_the_others_with_one_error():
     with pytest.raises(pdisco_jax.UserError, match="worker process was killed"):
-        list(workers.mapped(os._exit, [1], 1))
+        list(workers.mapped(operator.call, [signal.pause, functools.partial(os._exit, 1), int], 2))
 
 
 def test_an_unreadable_photo_is_named_and_the_rest_are_finished(tmp_path, capsys):
