@@ -113,6 +113,7 @@ def test_an_added_loss_that_reaches_nothing_is_refused(page, folder):
         pdisco_jax.train(config, folder / "runs/idle", data=page["data"])
 
 
+@pytest.mark.slow
 def test_a_method_outside_the_package_resumes_sweeps_and_is_never_imported_on_a_files_word(
     tmp_path, monkeypatch, pdisco
 ):

@@ -49,6 +49,7 @@ def test_the_table_and_the_trace(pdisco, tmp_path):
     assert any(tmp_path.rglob("*.xplane.pb"))
 
 
+@pytest.mark.slow
 def test_whole_commands_are_timed_cold_and_warm(pdisco, monkeypatch, tmp_path):
     caches = []
 

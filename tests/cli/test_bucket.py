@@ -49,6 +49,7 @@ def finish(process, status=0):
     return out, err
 
 
+@pytest.mark.slow
 def test_a_run_cut_off_with_half_a_model_ends_as_on_a_disk(bucket, start, tmp_path, pdisco):
     cub = write_cub(tmp_path / "data/cub")
     for image in list(cub.glob("images/*/*")):  # beside the data set, where only an absolute path leads

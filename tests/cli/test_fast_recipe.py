@@ -49,6 +49,7 @@ def test_features_are_reused_until_the_data_the_weights_or_the_size_change(train
     assert train("weights")[1] == 120
 
 
+@pytest.mark.slow
 def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, monkeypatch):
     def anew(name, memory, free):
         monkeypatch.setenv("PDISCO_CACHE", str(tmp_path / "caches" / name))
@@ -105,6 +106,7 @@ def test_the_result_is_an_ordinary_model(train, tmp_path, pdisco):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_demo_finds_the_creatures_parts(tmp_path, pdisco):
     flags = as_flags({"data.image_size": 140, "train.num_devices": 1})
     pdisco("train", "--config=demo", "--workdir", tmp_path, *flags)

@@ -45,7 +45,7 @@ def finish(processes, status=0):
 
 
 @pytest.mark.parametrize(
-    "config", ["cub", "cub:fast", pytest.param("prototypes_cub", marks=pytest.mark.slow)]
+    "config", ["cub", *(pytest.param(x, marks=pytest.mark.slow) for x in ("cub:fast", "prototypes_cub"))]
 )
 def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, tmp_path, pdisco, config):
     cub = write_cub(tmp_path / "cub", per_class=7)  # 15 training images, and 20 to test

@@ -113,7 +113,7 @@ def test_a_run_that_stored_an_idle_setting_resumes_without_it(cub, tmp_path, pdi
     assert "top1" in pdisco(*words, "--workdir", tmp_path)
 
 
-@pytest.mark.parametrize("config", ["cub:fast", "prototypes_folder"])
+@pytest.mark.parametrize("config", ["cub:fast", pytest.param("prototypes_folder", marks=pytest.mark.slow)])
 def test_fine_tuning_matches_classes_by_name(config, cub, tmp_path, pdisco, refusal):
     first, second = tmp_path / "first", tmp_path / "second"
     small = SMALL | {"model.backbone": VIT, "model.num_parts": 3}

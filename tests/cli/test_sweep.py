@@ -43,6 +43,7 @@ print("outlived")
 """
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_kill_and_a_failing_run(tmp_path, pdisco, capsys):
     write(grid := tmp_path / "grid.toml", GRID)
     settings = tiny_settings(tmp_path) | {"train.batch_size": 4, "train.group_size": 4, "train.epochs": 8}
