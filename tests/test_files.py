@@ -4,7 +4,7 @@ import threading
 
 from etils import epath
 
-from pdisco_jax.data.images import ImageFile, digests
+from pdisco_jax.data.images.files import ImageFile, digests
 from pdisco_jax.runtime.files import remove_dead_drafts
 
 

@@ -15,8 +15,8 @@ from pycocotools.coco import COCO
 
 import pdisco_jax
 from pdisco_jax import cli
-from pdisco_jax.data.colours import part_colours, to_cielab
-from pdisco_jax.data.creatures import PARTS, Creature
+from pdisco_jax.data.benchmarks.creatures import PARTS, Creature
+from pdisco_jax.data.images.colours import part_colours, to_cielab
 from tests.helpers import assert_close
 from tests.layouts import write
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pdisco_jax
-from pdisco_jax.data.creatures import draw_dataset
+from pdisco_jax.data.benchmarks.creatures import draw_dataset
 from pdisco_jax.report.curves import read_history
 from pdisco_jax.report.monitor import Monitor
 from tests.helpers import VIT, as_flags, assert_close
@@ -158,7 +158,9 @@ def test_a_method_for_the_first_release_is_told_how_to_upgrade(tmp_path, monkeyp
 def test_a_script_with_no_main_guard_runs_once_beside_worker_processes(tmp_path):
     script = """
 import numpy as np, pdisco_jax
-from pdisco_jax.data import pipeline, transforms, workers
+from pdisco_jax.data import batches as pipeline
+from pdisco_jax.data import views as transforms
+from pdisco_jax.data import workers
 print("ran", flush=True)
 workers.count = lambda *_: 2
 data = pdisco_jax.dataset(np.zeros((4, 9, 9, 3), np.uint8))

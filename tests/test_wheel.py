@@ -22,7 +22,10 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         packed = set(wheel.namelist())
-    assert {"pdisco_jax/configs/grids/cub10.toml", "pdisco_jax/data/imagenet_class_order.txt"} <= packed
+    assert {
+        "pdisco_jax/configs/grids/cub10.toml",
+        "pdisco_jax/data/benchmarks/imagenet_class_order.txt",
+    } <= packed
 
     command = [sys.executable, "-c", FROM_THE_WHEEL, "train", "--config=demo", "--workdir=run"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}

@@ -8,7 +8,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.data.transforms import IMAGENET_MEAN, IMAGENET_STD
+from pdisco_jax.data.views import IMAGENET_MEAN, IMAGENET_STD
 from pdisco_jax.runtime.devices import BATCH_AXIS
 from pdisco_jax.runtime.errors import UserError
 

@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from pdisco_jax.config.files import get_config
-    from pdisco_jax.data import downloads, sources
+    from pdisco_jax.data import sources
+    from pdisco_jax.data.benchmarks import downloads
     from pdisco_jax.weights.loading import split_choice
     from pdisco_jax.weights.tensors import locate
 

@@ -11,8 +11,8 @@ from typing import Self
 
 import numpy as np
 
-from pdisco_jax.data.images import ImageFile, digests
-from pdisco_jax.data.scans import copies_among, copy_groups, marks_of, require_readable
+from pdisco_jax.data.images.files import ImageFile, digests
+from pdisco_jax.data.images.scans import copies_among, copy_groups, marks_of, require_readable
 from pdisco_jax.runtime.errors import UserError, some_of
 
 log = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from pdisco_jax.data.annotations.true_masks import read_mask, with_masks
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.folders import Reading
-from pdisco_jax.data.photos import Photo, Source, as_image, as_shown, settled
+from pdisco_jax.data.folders.reader import Reading
+from pdisco_jax.data.images.photos import Photo, Source, as_image, as_shown, settled
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.data.true_masks import read_mask, with_masks
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from etils import epath
 from ml_collections import ConfigDict
 
-from pdisco_jax.data import birds, cars, creatures, dogs, downloads, flowers, folders, part_imagenet, tfds
+from pdisco_jax.data.annotations.true_masks import with_masks
+from pdisco_jax.data.benchmarks import birds, cars, creatures, dogs, downloads, flowers, part_imagenet, tfds
 from pdisco_jax.data.dataset import Dataset, Marks
-from pdisco_jax.data.folders import Reading
-from pdisco_jax.data.listing import child, find, wrappers_in
-from pdisco_jax.data.split_names import mention_in
-from pdisco_jax.data.true_masks import with_masks
+from pdisco_jax.data.folders import reader as folders
+from pdisco_jax.data.folders.listing import child, find, wrappers_in
+from pdisco_jax.data.folders.reader import Reading
+from pdisco_jax.data.folders.split_names import mention_in
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 

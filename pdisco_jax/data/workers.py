@@ -18,7 +18,7 @@ from typing import Any
 import jax
 from threadpoolctl import threadpool_limits
 
-from pdisco_jax.data.images import THREADS
+from pdisco_jax.data.images.files import THREADS
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.hardware import CORES
 from pdisco_jax.runtime.progress import Result, in_threads, prefetch

@@ -15,10 +15,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from pdisco_jax.backbones.base import Features, Params
+from pdisco_jax.data.batches import Batch, view_batches
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.images import digests
-from pdisco_jax.data.pipeline import Batch, view_batches
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.images.files import digests
+from pdisco_jax.data.views import View
 from pdisco_jax.inference.forward import default_batch_size
 from pdisco_jax.methods.base import Method
 from pdisco_jax.methods.network import within

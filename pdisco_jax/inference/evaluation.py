@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array
 
 from pdisco_jax.backbones.base import Params
+from pdisco_jax.data.batches import Batch
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.images import THREADS
-from pdisco_jax.data.pipeline import Batch
+from pdisco_jax.data.images.files import THREADS
 from pdisco_jax.inference.forward import Forward, ForwardOutputs
 from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
 from pdisco_jax.masks.pixels import label_pixels

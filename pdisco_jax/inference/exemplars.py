@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.views import View
 from pdisco_jax.inference.forward import Forward
 from pdisco_jax.methods.per_class import Match, nearest_patches
 from pdisco_jax.metrics.activations import peak_of

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.scans import require_readable
+from pdisco_jax.data.images.scans import require_readable
 from pdisco_jax.masks.regions import region_among, tiles_of
 
 

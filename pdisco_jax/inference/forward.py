@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from pdisco_jax.backbones.base import Params, Spec
+from pdisco_jax.data.batches import Batch, evaluation_batches
 from pdisco_jax.data.dataset import SPLITS, Example
-from pdisco_jax.data.pipeline import Batch, evaluation_batches
-from pdisco_jax.data.transforms import UNNORMALISED
+from pdisco_jax.data.views import UNNORMALISED
 from pdisco_jax.inference import first_look
 from pdisco_jax.methods.head import Outputs
 from pdisco_jax.methods.network import Network

@@ -17,8 +17,8 @@ from PIL import Image
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.backbones.compute import Compute, choose_compute
-from pdisco_jax.data.images import THREADS
-from pdisco_jax.data.photos import Source, open_photo, settled
+from pdisco_jax.data.images.files import THREADS
+from pdisco_jax.data.images.photos import Source, open_photo, settled
 from pdisco_jax.inference.forward import default_batch_size
 from pdisco_jax.inference.result import Prediction
 from pdisco_jax.masks.measures import measured

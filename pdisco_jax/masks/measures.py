@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
-from pdisco_jax.data.colours import from_cielab, to_cielab
+from pdisco_jax.data.images.colours import from_cielab, to_cielab
 from pdisco_jax.masks.pixels import fitted
 from pdisco_jax.masks.regions import Crop
 from pdisco_jax.masks.windows import Windows

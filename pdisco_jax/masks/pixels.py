@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from pdisco_jax.data.colours import part_colours
+from pdisco_jax.data.images.colours import part_colours
 from pdisco_jax.runtime import resampling
 
 FINEST = 1024  # pixels on the longer side. Maps hold no finer detail.

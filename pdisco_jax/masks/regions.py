@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 from PIL import Image
 
 from pdisco_jax.data.dataset import Region
-from pdisco_jax.data.images import ImageFile
-from pdisco_jax.data.photos import Decoded
-from pdisco_jax.data.transforms import region_pixels
+from pdisco_jax.data.images.files import ImageFile
+from pdisco_jax.data.images.photos import Decoded
+from pdisco_jax.data.views import region_pixels
 from pdisco_jax.masks.outline import at_full_size
 from pdisco_jax.masks.pixels import coloured, for_overlays, numbered
 

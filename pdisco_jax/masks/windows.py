@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image
 
-from pdisco_jax.data.images import ImageFile
-from pdisco_jax.data.transforms import CentreCrop, View
+from pdisco_jax.data.images.files import ImageFile
+from pdisco_jax.data.views import CentreCrop, View
 from pdisco_jax.masks.pixels import for_overlays, photo_mask
 from pdisco_jax.runtime import resampling
 

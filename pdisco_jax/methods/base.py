@@ -17,7 +17,7 @@ from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.config import registry
 from pdisco_jax.config.settings import flatten
 from pdisco_jax.data.dataset import Concepts
-from pdisco_jax.data.transforms import UNNORMALISED, Normalisation, View
+from pdisco_jax.data.views import UNNORMALISED, Normalisation, View
 from pdisco_jax.discovery.sample import Sample
 from pdisco_jax.methods.head import Head, Outputs
 from pdisco_jax.methods.network import Inputs, Network

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from pdisco_jax.backbones.base import BATCH_STATS, Features, Grids, Module, Params, Spec
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.data.transforms import Normalisation, View
+from pdisco_jax.data.views import Normalisation, View
 from pdisco_jax.masks.outline import (
     GAIN,
     PIXELS_PER_PATCH,

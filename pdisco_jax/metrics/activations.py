@@ -8,7 +8,7 @@ import numpy as np
 from clu.metrics import Average
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from pdisco_jax.data.transforms import IMAGENET_STD, Normalisation
+from pdisco_jax.data.views import IMAGENET_STD, Normalisation
 from pdisco_jax.methods.per_class import COVERED
 from pdisco_jax.metrics.agreement import Keypoints, Valid
 from pdisco_jax.metrics.state import Scores, State

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from pdisco_jax.data.coloured_masks import UNLABELLED
+from pdisco_jax.data.annotations.coloured_masks import UNLABELLED
 from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
 from pdisco_jax.metrics.state import GROUPS, Scores, jackknife
 from pdisco_jax.runtime.errors import UserError

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image, ImageDraw
 
-from pdisco_jax.data.colours import part_colours
+from pdisco_jax.data.images.colours import part_colours
 from pdisco_jax.methods.head import Head, Outputs
 from pdisco_jax.metrics.activations import REACH, SIDE, peak_of
 from pdisco_jax.report.overlays import INK, font

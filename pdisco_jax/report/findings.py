@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from pdisco_jax.data.dataset import Example, across_classes
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.views import View
 from pdisco_jax.discovery.suggestions import worth_correcting
 from pdisco_jax.masks.pixels import photo_mask
 from pdisco_jax.methods.head import Outputs

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from pdisco_jax.data.colours import part_colours
+from pdisco_jax.data.annotations.taught_masks import default_name
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.lessons import default_name
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.images.colours import part_colours
+from pdisco_jax.data.views import View
 from pdisco_jax.masks.pixels import fitted, label_places, photo_mask
 from pdisco_jax.runtime.escaping import valid_unicode
 

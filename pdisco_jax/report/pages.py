@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 from PIL import Image
 
-from pdisco_jax.data.colours import part_colours
+from pdisco_jax.data.images.colours import part_colours
 from pdisco_jax.metrics.names import SCORES
 from pdisco_jax.metrics.state import GROUPS, Scores
 from pdisco_jax.metrics.trust import FLAGS

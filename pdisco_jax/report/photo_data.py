@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pdisco_jax.data.images import THREADS
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.images.files import THREADS
+from pdisco_jax.data.views import View
 from pdisco_jax.masks.pixels import fitted, label_places
 from pdisco_jax.report import overlays
 from pdisco_jax.report.findings import Finding

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdisco_jax.data.polygons import run_lengths
+from pdisco_jax.data.annotations.polygons import run_lengths
 from pdisco_jax.masks.measures import Measures, measured
 from pdisco_jax.masks.regions import Crop
 from pdisco_jax.masks.windows import Windows

@@ -9,7 +9,7 @@ from pdisco_jax.backbones.base import Params
 from pdisco_jax.config import Config
 from pdisco_jax.config.registry import import_method
 from pdisco_jax.config.settings import flatten
-from pdisco_jax.data.transforms import UNNORMALISED
+from pdisco_jax.data.views import UNNORMALISED
 from pdisco_jax.methods.base import Method
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.weights.model import Model

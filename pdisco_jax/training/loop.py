@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from pdisco_jax.backbones.base import Params
+from pdisco_jax.data.batches import training_batches
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.pipeline import training_batches
 from pdisco_jax.methods.base import Method, Stage
 from pdisco_jax.runtime import devices, hosts
 from pdisco_jax.runtime.errors import UserError

@@ -10,8 +10,8 @@ import jax
 from jax.sharding import Mesh
 
 from pdisco_jax.backbones.base import Params
+from pdisco_jax.data.batches import Batch
 from pdisco_jax.data.dataset import SPLITS, Dataset
-from pdisco_jax.data.pipeline import Batch
 from pdisco_jax.discovery.sample import Sample
 from pdisco_jax.inference.encoder import Encoder, Encoding, trace_extras
 from pdisco_jax.inference.evaluation import needs_noise

@@ -14,7 +14,7 @@ from pdisco_jax.backbones.base import Params
 from pdisco_jax.config import Config
 from pdisco_jax.config.settings import flatten
 from pdisco_jax.data.dataset import Dataset, Marks
-from pdisco_jax.data.listing import visible
+from pdisco_jax.data.folders.listing import visible
 from pdisco_jax.report.pages import REPORT_FILE
 from pdisco_jax.runtime import buckets, hosts
 from pdisco_jax.runtime.errors import UserError, some_of

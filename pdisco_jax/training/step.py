@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from ml_collections import ConfigDict
 
 from pdisco_jax.backbones.base import Params
-from pdisco_jax.data.pipeline import Batch
+from pdisco_jax.data.batches import Batch
 from pdisco_jax.methods.base import Loss, Method, Microbatch, Stage
 from pdisco_jax.runtime import devices
 from pdisco_jax.runtime.devices import BATCH_AXIS, REPLICATED

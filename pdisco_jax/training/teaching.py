@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from pdisco_jax.data.coloured_masks import UNLABELLED
+from pdisco_jax.data.annotations.coloured_masks import UNLABELLED
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.discovery import foreground, taught
 from pdisco_jax.discovery.foreground import Probe

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdisco_jax.backbones.base import Spec
-from pdisco_jax.data.transforms import UNNORMALISED, Normalisation
+from pdisco_jax.data.views import UNNORMALISED, Normalisation
 from pdisco_jax.methods.pdiscoformer.head import PartHead
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.weights import key_table

@@ -8,7 +8,7 @@ from typing import Any
 from etils import epath
 
 from pdisco_jax.config.settings import check_setting
-from pdisco_jax.data.transforms import UNNORMALISED, Normalisation
+from pdisco_jax.data.views import UNNORMALISED, Normalisation
 from pdisco_jax.methods.pdiscoformer.head import PartHead
 from pdisco_jax.methods.prototypes.head import PrototypeHead
 from pdisco_jax.runtime.errors import UserError

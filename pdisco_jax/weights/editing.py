@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from pdisco_jax.data.polygons import RESERVED
+from pdisco_jax.data.annotations.polygons import RESERVED
 from pdisco_jax.runtime.errors import UserError, repeated, some_of
 from pdisco_jax.weights.model import Model
 

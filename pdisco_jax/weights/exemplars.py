@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from pdisco_jax.data.images import ImageFile
+from pdisco_jax.data.images.files import ImageFile
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import json_bytes, read_json
 

@@ -11,8 +11,8 @@ from etils import epath
 from pdisco_jax.backbones.base import Params, Spec
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.config.registry import import_method, stored_method
-from pdisco_jax.data.lessons import default_name
-from pdisco_jax.data.transforms import Normalisation
+from pdisco_jax.data.annotations.taught_masks import default_name
+from pdisco_jax.data.views import Normalisation
 from pdisco_jax.methods.head import Head
 from pdisco_jax.methods.network import Network, within
 from pdisco_jax.metrics.trust import Trust

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pdisco_jax.data.dataset import across_classes
 from pdisco_jax.data.sources import open_configured
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.views import View
 from pdisco_jax.inference.predictor import Predictor
 from pdisco_jax.masks.pixels import photo_mask
 from pdisco_jax.methods.pdiscoformer import losses

@@ -10,8 +10,8 @@ from PIL import Image
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.config import Config
+from pdisco_jax.data.annotations.taught_masks import default_name
 from pdisco_jax.data.dataset import Dataset, Example, across_classes
-from pdisco_jax.data.lessons import default_name
 from pdisco_jax.discovery.suggestions import worth_correcting
 from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.inference.exemplars import find_exemplars

@@ -12,8 +12,8 @@ from etils import epath
 from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.config.settings import check_setting
 from pdisco_jax.data.dataset import Dataset, Example, Marks, across_classes
+from pdisco_jax.data.images.scans import require_readable
 from pdisco_jax.data.in_memory import as_dataset
-from pdisco_jax.data.scans import require_readable
 from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.inference.forward import Forward
 from pdisco_jax.inference.predictor import Predictor

@@ -16,10 +16,10 @@ from etils import epath
 from PIL import Image
 
 from pdisco_jax.data import workers
-from pdisco_jax.data.images import THREADS
-from pdisco_jax.data.label_tables import LabelTable
-from pdisco_jax.data.lessons import COCO_FILE
-from pdisco_jax.data.listing import files_under, photos_among
+from pdisco_jax.data.annotations.taught_masks import COCO_FILE
+from pdisco_jax.data.folders.label_tables import LabelTable
+from pdisco_jax.data.folders.listing import files_under, photos_among
+from pdisco_jax.data.images.files import THREADS
 from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
 from pdisco_jax.masks.measures import Measures
 from pdisco_jax.report import overlays

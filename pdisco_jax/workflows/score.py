@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from pdisco_jax.data.true_masks import MaskSet, as_array, read_mask
+from pdisco_jax.data.annotations.true_masks import MaskSet, as_array, read_mask
 from pdisco_jax.masks.pixels import label_pixels
 from pdisco_jax.metrics.photo_masks import PhotoMasks
 from pdisco_jax.runtime.errors import UserError, some_of

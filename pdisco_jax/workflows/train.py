@@ -16,12 +16,12 @@ from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.config import Config
 from pdisco_jax.config.files import as_config, get_config
 from pdisco_jax.config.registry import import_method
+from pdisco_jax.data.annotations.taught_masks import default_name, with_lessons, without_lessons_in_scores
+from pdisco_jax.data.annotations.true_masks import require_fitting_masks
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example, with_small_classes_repeated
+from pdisco_jax.data.images.scans import require_readable
 from pdisco_jax.data.in_memory import as_dataset
-from pdisco_jax.data.lessons import default_name, with_lessons, without_lessons_in_scores
-from pdisco_jax.data.scans import require_readable
 from pdisco_jax.data.sources import open_configured
-from pdisco_jax.data.true_masks import require_fitting_masks
 from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.inference.forward import Forward
 from pdisco_jax.inference.predictor import Predictor, load

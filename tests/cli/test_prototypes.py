@@ -14,7 +14,7 @@ import pdisco_jax
 from pdisco_jax import cli
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.views import View
 from pdisco_jax.inference import feature_cache
 from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.report.monitor import Monitor

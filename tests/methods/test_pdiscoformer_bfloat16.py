@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.data.pipeline import evaluation_batches
+from pdisco_jax.data.batches import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.data.transforms import Normalisation, View
+from pdisco_jax.data.views import Normalisation, View
 from tests.helpers import cosine, cub10_model, method_for, sharded_gradients
 
 pytestmark = pytest.mark.optimised

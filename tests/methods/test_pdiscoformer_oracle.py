@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.data.transforms import Normalisation
+from pdisco_jax.data.views import Normalisation
 from pdisco_jax.methods.pdiscoformer.method import Draws, PDiscoFormer
 from pdisco_jax.methods.pdiscoformer.warp import Warp, warp_back, warp_image
 from pdisco_jax.weights import authors

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from pdisco_jax.data.transforms import IMAGENET_STD, UNNORMALISED, Normalisation
+from pdisco_jax.data.views import IMAGENET_STD, UNNORMALISED, Normalisation
 from pdisco_jax.metrics import activations as scores
 from pdisco_jax.metrics.activations import Distinctiveness
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
-from pdisco_jax.data.pipeline import evaluation_batches
+from pdisco_jax.data.batches import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.views import View
 from pdisco_jax.masks.pixels import label_pixels
 from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
 from pdisco_jax.metrics.state import total

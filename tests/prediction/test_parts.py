@@ -12,9 +12,9 @@ from PIL import Image
 from scipy.special import softmax
 
 import pdisco_jax
-from pdisco_jax.data.colours import from_cielab, to_cielab
-from pdisco_jax.data.lessons import with_lessons
-from pdisco_jax.data.polygons import coco_region, run_lengths
+from pdisco_jax.data.annotations.polygons import coco_region, run_lengths
+from pdisco_jax.data.annotations.taught_masks import with_lessons
+from pdisco_jax.data.images.colours import from_cielab, to_cielab
 from pdisco_jax.discovery import taught
 from pdisco_jax.discovery.suggestions import worth_correcting
 from pdisco_jax.masks.measures import measure

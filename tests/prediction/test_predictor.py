@@ -9,8 +9,8 @@ from PIL import Image
 
 import pdisco_jax
 from pdisco_jax.backbones import compute
-from pdisco_jax.data.photos import open_photo
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.images.photos import open_photo
+from pdisco_jax.data.views import View
 from pdisco_jax.masks.windows import Windows
 from tests.helpers import DATA, TINY, assert_close
 from tests.layouts import jpeg, write

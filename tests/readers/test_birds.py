@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pdisco_jax.data import birds
-from pdisco_jax.data.pipeline import evaluation_batches
+from pdisco_jax.data.batches import evaluation_batches
+from pdisco_jax.data.benchmarks import birds
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.views import View
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 from tests.layouts import jpeg, write, write_cub

@@ -9,8 +9,8 @@ from PIL import Image, ImageEnhance
 
 import pdisco_jax
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.photos import Photo
-from pdisco_jax.data.scans import copy_groups, require_readable
+from pdisco_jax.data.images.photos import Photo
+from pdisco_jax.data.images.scans import copy_groups, require_readable
 from pdisco_jax.metrics.class_order import mending_order
 from tests.layouts import jpeg
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.images import ImageFile
+from pdisco_jax.data.images.files import ImageFile
 from pdisco_jax.runtime.errors import UserError
 from tests.layouts import jpeg
 

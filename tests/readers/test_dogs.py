@@ -4,7 +4,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from pdisco_jax.data import dogs as reader
+from pdisco_jax.data.benchmarks import dogs as reader
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.runtime.errors import UserError
 from tests.layouts import dogs_xml, jpeg, write, write_dogs, write_dogs_list

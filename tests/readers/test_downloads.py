@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pdisco_jax import cli
-from pdisco_jax.data import downloads
+from pdisco_jax.data.benchmarks import downloads
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.runtime.errors import UserError
 from tests.helpers import DATA, TINY

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pdisco_jax.config.files import get_config
-from pdisco_jax.data import part_imagenet
+from pdisco_jax.data.benchmarks import part_imagenet
 from pdisco_jax.data.sources import open_configured, open_dataset
 from pdisco_jax.runtime.errors import UserError
 from tests.layouts import jpeg, write, write_ood, write_seg

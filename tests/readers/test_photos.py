@@ -10,7 +10,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageCms
 
-from pdisco_jax.data.photos import Photo
+from pdisco_jax.data.images.photos import Photo
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 from tests.layouts import jpeg

@@ -9,10 +9,10 @@ from PIL import Image
 
 from pdisco_jax.data import workers
 from pdisco_jax.data.augmentation import distort, turn_and_crop
+from pdisco_jax.data.batches import evaluation_batches, training_batches
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.images import ImageFile
-from pdisco_jax.data.pipeline import evaluation_batches, training_batches
-from pdisco_jax.data.transforms import BoxCrop, CentreCrop, View
+from pdisco_jax.data.images.files import ImageFile
+from pdisco_jax.data.views import BoxCrop, CentreCrop, View
 from tests.layouts import jpeg
 
 EXAMPLES = [Example(str(n), n, ImageFile(str(n), lambda n=n: jpeg(n))) for n in range(11)]

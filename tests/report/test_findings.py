@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pdisco_jax.data.colours import oklab, part_colours
 from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.images.colours import oklab, part_colours
 from pdisco_jax.masks.pixels import photo_mask
 from pdisco_jax.methods.head import Head, Outputs, Summary
 from pdisco_jax.metrics.trust import Trust

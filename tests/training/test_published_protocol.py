@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.data.transforms import Normalisation
+from pdisco_jax.data.views import Normalisation
 from pdisco_jax.inference.forward import Forward
 from pdisco_jax.runtime import devices
 from tests.helpers import assert_close, random_batch, tiny_model

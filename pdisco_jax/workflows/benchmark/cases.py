@@ -18,9 +18,9 @@ from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.backbones.vit import ViTSpec
 from pdisco_jax.config.files import get_config
 from pdisco_jax.config.registry import import_method
+from pdisco_jax.data.batches import evaluation_batches, training_batches
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.images import ImageFile
-from pdisco_jax.data.pipeline import evaluation_batches, training_batches
+from pdisco_jax.data.images.files import ImageFile
 from pdisco_jax.inference.forward import default_batch_size
 from pdisco_jax.inference.predictor import pixels_program
 from pdisco_jax.methods.base import Method, Task

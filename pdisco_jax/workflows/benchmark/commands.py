@@ -15,7 +15,7 @@ from etils import epath
 from PIL import Image, ImageDraw
 
 from pdisco_jax.backbones.vit import ViTSpec
-from pdisco_jax.data.images import THREADS
+from pdisco_jax.data.images.files import THREADS
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import write_json
 from pdisco_jax.runtime.progress import in_threads

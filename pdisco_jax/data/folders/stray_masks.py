@@ -4,10 +4,10 @@ import collections
 import logging
 import re
 
-from pdisco_jax.data.folder_layouts import AS_CLASSES, Path
-from pdisco_jax.data.names import Name
-from pdisco_jax.data.photos import Photo
-from pdisco_jax.data.scans import scan
+from pdisco_jax.data.folders.layouts import AS_CLASSES, Path
+from pdisco_jax.data.folders.names import Name
+from pdisco_jax.data.images.photos import Photo
+from pdisco_jax.data.images.scans import scan
 from pdisco_jax.runtime.errors import UserError, some_of
 
 log = logging.getLogger(__name__)

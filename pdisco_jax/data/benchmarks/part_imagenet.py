@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from pdisco_jax.data import downloads
+from pdisco_jax.data.annotations.polygons import coco_region
+from pdisco_jax.data.benchmarks import downloads
+from pdisco_jax.data.benchmarks.tables import Table, flag
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.images import MAX_PIXELS, ImageFile, require_files
-from pdisco_jax.data.listing import child
-from pdisco_jax.data.polygons import coco_region
-from pdisco_jax.data.tables import Table, flag
+from pdisco_jax.data.folders.listing import child
+from pdisco_jax.data.images.files import MAX_PIXELS, ImageFile, require_files
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import as_path, read_json
 

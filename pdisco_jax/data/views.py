@@ -11,7 +11,7 @@ from PIL import Image, ImageEnhance
 
 from pdisco_jax.data import augmentation
 from pdisco_jax.data.dataset import Example, Region
-from pdisco_jax.data.images import ImageFile
+from pdisco_jax.data.images.files import ImageFile
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

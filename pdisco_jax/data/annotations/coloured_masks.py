@@ -7,8 +7,8 @@ from etils import epath
 from PIL import Image
 
 from pdisco_jax.config.settings import MAX_PARTS
-from pdisco_jax.data.colours import part_colours
-from pdisco_jax.data.polygons import Numbers
+from pdisco_jax.data.annotations.polygons import Numbers
+from pdisco_jax.data.images.colours import part_colours
 from pdisco_jax.runtime.files import decoded
 
 UNLABELLED = 255

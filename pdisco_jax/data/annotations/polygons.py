@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageDraw
 
-from pdisco_jax.data.images import MAX_PIXELS
+from pdisco_jax.data.images.files import MAX_PIXELS
 from pdisco_jax.runtime.errors import UserError
 
 RESERVED = {"background": 0, "_background_": 0, "__background__": 0, "__ignore__": 255}

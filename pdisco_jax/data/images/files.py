@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from pdisco_jax.data.jpeg_ends import JPEG_START, with_end_marker
+from pdisco_jax.data.images.jpeg_ends import JPEG_START, with_end_marker
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.buckets import in_bucket
 from pdisco_jax.runtime.errors import UserError

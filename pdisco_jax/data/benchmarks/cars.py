@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from etils import epath
 
+from pdisco_jax.data.benchmarks.tables import variables_of
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.images import ImageFile, require_files
-from pdisco_jax.data.listing import find
-from pdisco_jax.data.tables import variables_of
+from pdisco_jax.data.folders.listing import find
+from pdisco_jax.data.images.files import ImageFile, require_files
 from pdisco_jax.runtime.errors import UserError, repeated
 
 _TEST_LABELS = "cars_test_annos_withlabels.mat"

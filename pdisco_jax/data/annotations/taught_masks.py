@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
-from pdisco_jax.data.coloured_masks import UNLABELLED
+from pdisco_jax.data.annotations.coloured_masks import UNLABELLED
+from pdisco_jax.data.annotations.true_masks import MaskSet, Reader, require_fitting_masks
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
-from pdisco_jax.data.listing import files_under
-from pdisco_jax.data.true_masks import MaskSet, Reader, require_fitting_masks
+from pdisco_jax.data.folders.listing import files_under
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import as_path, is_output, read_json
 from pdisco_jax.runtime.outputs import OutputFolder

@@ -6,10 +6,10 @@ import itertools
 import numpy as np
 from etils import epath
 
+from pdisco_jax.data.benchmarks.tables import Table, flag, in_id_order, number, read_text
 from pdisco_jax.data.dataset import Concepts, Dataset, Example
-from pdisco_jax.data.images import ImageFile, require_files
-from pdisco_jax.data.listing import child
-from pdisco_jax.data.tables import Table, flag, in_id_order, number, read_text
+from pdisco_jax.data.folders.listing import child
+from pdisco_jax.data.images.files import ImageFile, require_files
 from pdisco_jax.runtime.errors import UserError, repeated
 from pdisco_jax.runtime.files import absolute
 

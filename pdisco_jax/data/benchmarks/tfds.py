@@ -6,7 +6,7 @@ from typing import Any
 from etils import epath
 
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.images import ImageFile
+from pdisco_jax.data.images.files import ImageFile
 from pdisco_jax.runtime.errors import UserError
 
 

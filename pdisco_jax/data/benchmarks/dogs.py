@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 
 from etils import epath
 
+from pdisco_jax.data.benchmarks.tables import number, variables_of
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.images import ImageFile, require_files
-from pdisco_jax.data.listing import find
-from pdisco_jax.data.tables import number, variables_of
+from pdisco_jax.data.folders.listing import find
+from pdisco_jax.data.images.files import ImageFile, require_files
 from pdisco_jax.runtime.errors import UserError, repeated
 from pdisco_jax.runtime.files import read_annotations
 

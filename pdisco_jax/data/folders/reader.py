@@ -12,12 +12,12 @@ import numpy as np
 from etils import epath
 
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
-from pdisco_jax.data.folder_layouts import AS_CLASSES, Path, classes_in, divide
-from pdisco_jax.data.label_tables import TABLE_SUFFIXES, LabelTable, divide_alike
-from pdisco_jax.data.listing import files_under, photos_among
-from pdisco_jax.data.photos import Photo
-from pdisco_jax.data.scans import copy_groups, scan
-from pdisco_jax.data.stray_masks import without_masks
+from pdisco_jax.data.folders.label_tables import TABLE_SUFFIXES, LabelTable, divide_alike
+from pdisco_jax.data.folders.layouts import AS_CLASSES, Path, classes_in, divide
+from pdisco_jax.data.folders.listing import files_under, photos_among
+from pdisco_jax.data.folders.stray_masks import without_masks
+from pdisco_jax.data.images.photos import Photo
+from pdisco_jax.data.images.scans import copy_groups, scan
 from pdisco_jax.runtime.errors import UserError, some_of
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageOps
 
-from pdisco_jax.data import coloured_masks, polygons
+from pdisco_jax.data.annotations import coloured_masks, polygons
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
-from pdisco_jax.data.images import THREADS, ImageFile
-from pdisco_jax.data.listing import files_under
-from pdisco_jax.data.names import match_names
-from pdisco_jax.data.scans import refuse_faults
+from pdisco_jax.data.folders.listing import files_under
+from pdisco_jax.data.folders.names import match_names
+from pdisco_jax.data.images.files import THREADS, ImageFile
+from pdisco_jax.data.images.scans import refuse_faults
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path, read_json
 

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.images import ImageFile
+from pdisco_jax.data.images.files import ImageFile
 
 SIZE = 224
 KEYPOINTS = {

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from pdisco_jax.data.dataset import SPLITS
-from pdisco_jax.data.split_names import mention_in, split_named
+from pdisco_jax.data.folders.split_names import mention_in, split_named
 from pdisco_jax.runtime.errors import UserError, some_of
 
 log = logging.getLogger(__name__)

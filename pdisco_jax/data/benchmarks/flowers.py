@@ -5,10 +5,10 @@ import functools
 import numpy as np
 from etils import epath
 
+from pdisco_jax.data.benchmarks.tables import variables_of
 from pdisco_jax.data.dataset import Dataset, Example
-from pdisco_jax.data.images import ImageFile, require_files
-from pdisco_jax.data.listing import find
-from pdisco_jax.data.tables import variables_of
+from pdisco_jax.data.folders.listing import find
+from pdisco_jax.data.images.files import ImageFile, require_files
 from pdisco_jax.runtime.errors import UserError
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pdisco_jax.data import workers
 from pdisco_jax.data.dataset import Example
-from pdisco_jax.data.transforms import View
+from pdisco_jax.data.views import View
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.hardware import CORES
 

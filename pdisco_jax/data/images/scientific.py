@@ -6,7 +6,7 @@ import math
 import numpy as np
 from PIL import ExifTags, Image
 
-from pdisco_jax.data.images import check_size
+from pdisco_jax.data.images.files import check_size
 
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 

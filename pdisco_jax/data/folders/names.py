@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple, Self
 
-from pdisco_jax.data.listing import SUFFIXES
+from pdisco_jax.data.folders.listing import SUFFIXES
 from pdisco_jax.runtime.errors import UserError, some_of
 
 _UPLOAD_ID = re.compile(r"^[0-9a-f]{8}(-|__)")  # that Label Studio puts before a name

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from pdisco_jax.data import scientific
-from pdisco_jax.data.images import ImageFile
+from pdisco_jax.data.images import scientific
+from pdisco_jax.data.images.files import ImageFile
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Int
 from PIL import Image
 
-from pdisco_jax.data import perceptual_hash
-from pdisco_jax.data.images import ImageFile, read_in_parallel
-from pdisco_jax.data.perceptual_hash import BYTES, NUM_HASHES, near_copies
+from pdisco_jax.data.images import perceptual_hash
+from pdisco_jax.data.images.files import ImageFile, read_in_parallel
+from pdisco_jax.data.images.perceptual_hash import BYTES, NUM_HASHES, near_copies
 from pdisco_jax.runtime.errors import UserError, some_of
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from typing import Self
 
 from etils import epath
 
-from pdisco_jax.data.names import Name, match_names
-from pdisco_jax.data.split_names import split_named
+from pdisco_jax.data.folders.names import Name, match_names
+from pdisco_jax.data.folders.split_names import split_named
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import as_path, decoded, read_annotations
 

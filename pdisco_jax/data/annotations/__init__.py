@@ -1,0 +1,1 @@
+"""Masks that users give, to score against or to learn from."""

@@ -1,0 +1,1 @@
+"""Users' own folders of photos, and their tables of classes."""
