@@ -20,10 +20,10 @@ from pdisco_jax.config.files import get_config
 from pdisco_jax.config.registry import import_method
 from pdisco_jax.methods.base import Task
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
+from pdisco_jax.metrics.state import add_states
 from pdisco_jax.runtime import devices
+from pdisco_jax.training.layout import BY_MICROBATCH, BatchLayout
 from pdisco_jax.training.step import (
-    BY_MICROBATCH,
-    BatchPlan,
     gradients,
     initial_state,
     make_step,
@@ -32,9 +32,10 @@ from pdisco_jax.training.step import (
 from pdisco_jax.weights import authors
 from pdisco_jax.weights.backbone import Backbone
 from pdisco_jax.weights.loading import load_model, load_weights
+from pdisco_jax.weights.model import backbone_of
 from pdisco_jax.weights.tensors import locate, read_tensors
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parent / "fixtures"
 TINY = DATA / "pdiscoformer_tiny.safetensors"
 TINY_RESNET = DATA / "pdisconet_resnet_tiny.safetensors"
 VIT_SMALL = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
@@ -43,8 +44,10 @@ VIT_SMALL = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
 @functools.cache
 def tiny_model(image_size=98):
     model = load_model(str(TINY))
-    backbone, params = model.backbone.resized(model.params, image_size)
-    return dataclasses.replace(model, backbone=backbone, params=params)
+    spec, params = model.network.spec.resized(model.params, image_size)
+    return model.replace(
+        network=dataclasses.replace(model.network, backbone=spec.module(Compute())), params=params
+    )
 
 
 def tiny_backbone_tensors():
@@ -53,7 +56,7 @@ def tiny_backbone_tensors():
 
 def load_backbone(source):
     weights = load_weights(str(source))
-    return weights if isinstance(weights, Backbone) else weights.without_head()
+    return weights if isinstance(weights, Backbone) else backbone_of(weights)
 
 
 def _saved_backbone(model):
@@ -133,8 +136,8 @@ def make_config(settings):
 
 
 def method_for(model, settings, compute=None, method_type=PDiscoFormer):
-    config = make_config({"model.num_parts": model.head.num_parts} | settings)
-    method = method_type(config, model.backbone, task_of(model.head.num_classes))
+    config = make_config({"model.num_parts": model.network.head.num_parts} | settings)
+    method = method_type(config, model.network.spec, task_of(model.network.head.num_classes))
     method.network = method.network.with_compute(compute or Compute())
     return method
 
@@ -145,35 +148,36 @@ def task_of(num_classes):
 
 def step_for(method, params, stage=None):
     """The last stage's step, or another's, with the state and the frozen parameters that it starts from."""
-    plan = BatchPlan.of(method.config.train).suited_to(method, params)
+    layout = BatchLayout.of(method.config.train).suited_to(method, params)
     trained, frozen = split_params(method, params)
-    step = make_step(method, stage or method.stages()[-1], 10, plan.mesh)
-    return step, initial_state(method, trained, plan.mesh), frozen, plan
+    step = make_step(method, stage or method.stages()[-1], 10, layout.mesh)
+    return step, initial_state(method, trained, layout.mesh), frozen, layout
 
 
 def random_batch(model, size, seed=0):
     """For a model or a network."""
-    rng, side = np.random.default_rng(seed), getattr(model.backbone, "spec", model.backbone).image_size
+    network, rng = getattr(model, "network", model), np.random.default_rng(seed)
+    side = network.spec.image_size
     return {
         "image": rng.integers(256, size=(size, side, side, 3), dtype=np.uint8),
-        "label": rng.integers(model.head.num_classes, size=size, dtype=np.int32),
+        "label": rng.integers(network.head.num_classes, size=size, dtype=np.int32),
     }
 
 
 def sharded_gradients(method, params, batch, stage=None):
     """The step's own gradients before clipping, and its logged values with its buffers."""
-    plan = BatchPlan.of(method.config.train).suited_to(method, params)
+    layout = BatchLayout.of(method.config.train).suited_to(method, params)
     trained, frozen = split_params(method, params)
     specs = (devices.REPLICATED, devices.REPLICATED, BY_MICROBATCH, devices.REPLICATED)
     function = devices.per_device(
         functools.partial(gradients, method, stage or method.stages()[-1]),
-        plan.mesh,
+        layout.mesh,
         specs,
         devices.REPLICATED,
     )
     frozen = method.network.cast_for_matmuls(frozen)
     grads, logged, buffers = jax.device_get(
-        devices.jit(function)(trained, frozen, plan.place(batch), jax.random.key(0))
+        devices.jit(function)(trained, frozen, layout.place(batch), jax.random.key(0))
     )
     return grads, logged | buffers
 
@@ -197,3 +201,15 @@ def assert_trees_close(actual, expected, atol):
 def cosine(first, second):
     first, second = np.ravel(first).astype(float), np.ravel(second).astype(float)
     return first @ second / np.linalg.norm(first) / np.linalg.norm(second)
+
+
+def iou(first, second):
+    return np.sum(first & second) / np.sum(first | second)
+
+
+def scores_of(states):
+    """The scores of one metric's states together."""
+    totals = {}
+    for state in states:
+        add_states(totals, {"": jax.device_get(state)})
+    return totals[""].compute()

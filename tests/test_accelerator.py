@@ -44,7 +44,7 @@ def test_float32_gives_the_authors_losses():
 def test_the_tuned_step_on_all_devices_follows_float32_on_one(image_size):
     model, batch_size = tiny_model(image_size), 2 * jax.device_count()
     settings, batch = {"train.batch_size": batch_size, "train.group_size": 2}, random_batch(model, batch_size)
-    tuned = choose_compute(model.backbone)
+    tuned = choose_compute(model.network.spec)
     grads, _ = sharded_gradients(method_for(model, settings, tuned), model.params, batch)
     exact, _ = sharded_gradients(method_for(model, settings | {"train.num_devices": 1}), model.params, batch)
     assert min(cosine(grads[name], exact[name]) for name in exact) > 0.99

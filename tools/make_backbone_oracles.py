@@ -1,4 +1,4 @@
-"""Writes tests/data/saved: tiny random backbones as timm, transformers and Lightning save them.
+"""Writes tests/fixtures/saved: tiny random backbones as timm, transformers and Lightning save them.
 
     python tools/make_backbone_oracles.py     # needs those three
 

@@ -20,7 +20,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
-ORACLES = Path(__file__).parents[1] / "tests" / "data"
+ORACLES = Path(__file__).parents[1] / "tests" / "fixtures"
 WIDTHS = {"small": 384, "base": 768}
 
 

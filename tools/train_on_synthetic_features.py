@@ -16,12 +16,12 @@ from unittest import mock
 
 import numpy as np
 from etils import epath
+from pdisco_jax.inference.encoder import Encoder, Encoding
 
 from pdisco_jax.backbones.vit import SIZES
 from pdisco_jax.config.files import get_config
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images.files import ImageFile
-from pdisco_jax.inference.encoder import Encoder, Encoding
 from pdisco_jax.methods.base import Task
 from pdisco_jax.methods.network import within
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer

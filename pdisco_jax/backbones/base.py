@@ -2,9 +2,11 @@
 
 import abc
 import dataclasses
+import hashlib
 from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
+import numpy as np
 from jaxtyping import Array, Float
 
 from pdisco_jax.backbones.compute import Compute
@@ -100,6 +102,20 @@ class Module(nn.Module):
     def features(self, variables: Any, images: Array) -> Features:
         grids: Any = self.apply(variables, images)
         return {"tokens": grids.tokens}
+
+
+def within(scope: str, params: Params) -> Params:
+    """The parameters under one first name, such as "backbone" or "head"."""
+    return {name: x for name, x in params.items() if name.startswith(f"{scope}/")}
+
+
+def fingerprint(params: Params) -> str:
+    """A hash of the parameters' names, shapes and values."""
+    digest = hashlib.sha256()
+    for name in sorted(params):
+        digest.update(f"{name}{params[name].shape}".encode())
+        digest.update(np.ascontiguousarray(params[name], np.float32).data)
+    return digest.hexdigest()
 
 
 def grid_for(image_size: int, stride: int) -> int:

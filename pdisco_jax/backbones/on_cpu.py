@@ -41,7 +41,7 @@ _both_ways.defvjp(lambda *operands: (_row_major_matmul(*operands), operands), _p
 
 
 def kept(x: Array, compute: Compute) -> Array:
-    """Marks a value for the backward pass, which gets it in the compute precision."""
+    """Fingerprints a value for the backward pass, which gets it in the compute precision."""
     if not compute.chunked:
         return x
     return checkpoint_name(x, KEPT) if compute.precision == "float32" else _kept_rounded(x)

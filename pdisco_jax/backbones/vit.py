@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from pdisco_jax.backbones.attention import Heads
 from pdisco_jax.backbones.base import Features, Grid, Grids, Module, Params, Spec, grid_for
 from pdisco_jax.backbones.compute import Compute
+from pdisco_jax.backbones.matmul import precision_for
 from pdisco_jax.backbones.transformer import Block, LayerNorm, Tokens, apply_block, init_block
 from pdisco_jax.runtime import resampling
 from pdisco_jax.runtime.errors import UserError
@@ -185,7 +186,10 @@ class ViT(Module):
 
 def _weights(query: Heads, key: Heads) -> Float[Array, "batch queries keys"]:
     """Attention, averaged over the heads."""
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32)
+    precision = precision_for(key.dtype)
+    scores = jnp.einsum(
+        "bqhd,bkhd->bhqk", query, key, precision=precision, preferred_element_type=jnp.float32
+    )
     return jax.nn.softmax(scores * query.shape[-1] ** -0.5).mean(axis=1)
 
 
@@ -194,5 +198,5 @@ def _roll_out(blocks: list[tuple[Heads, Heads]]) -> Float[Array, "batch tokens"]
     batch, length = blocks[0][0].shape[:2]
     row = jnp.zeros((batch, length)).at[:, 0].set(1)
     for query, key in reversed(blocks):
-        row = (row + jnp.einsum("bq,bqk->bk", row, _weights(query, key))) / 2
+        row = (row + jnp.einsum("bq,bqk->bk", row, _weights(query, key), precision="highest")) / 2
     return row

@@ -17,8 +17,8 @@ from pdisco_jax.runtime.progress import log_to_stderr
 _NAMES = "train evaluate score predict similar edit report convert export download sweep benchmark"
 COMMANDS = {name: importlib.import_module(f"{__name__}.{name}") for name in _NAMES.split()}
 _OUT_OF_MEMORY = (
-    "A device ran out of memory. To train, set --config.train.remat=true or, if the method allows, "
-    "raise train.accumulation_steps. To evaluate or benchmark, lower --batch-size."
+    "A device ran out of memory. Close other programs that use it. To train, also lower data.image_size or "
+    "train.group_size, or use more devices."
 )
 
 

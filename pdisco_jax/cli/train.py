@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from pdisco_jax import train
     from pdisco_jax.data.annotations.taught_masks import digest_of
     from pdisco_jax.runtime.files import as_path, read_json
-    from pdisco_jax.weights.model import METRICS_FILE
+    from pdisco_jax.weights.formats import METRICS_FILE
     from pdisco_jax.workflows.compare import train_and_compare
 
     taught = "" if args.workdir or not args.teach else digest_of(args.teach)[:6]

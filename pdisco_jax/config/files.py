@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from pdisco_jax.config.config import Config, default_config
 from pdisco_jax.config.registry import search_in
 from pdisco_jax.config.settings import flatten
-from pdisco_jax.runtime.errors import UPGRADING, UserError
+from pdisco_jax.runtime.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package, and a checkout beside it.
@@ -38,8 +38,7 @@ def unchecked_config(source: str | Path, overrides: Mapping[str, Any]) -> Config
     except UserError:
         raise
     except Exception as error:  # The file is the user's program, so whatever it raises is theirs to mend.
-        hint = f" {UPGRADING}" * isinstance(error, ImportError | AttributeError)
-        raise UserError(f"get_config() in {path} failed: {type(error).__name__}: {error}.{hint}") from error
+        raise UserError(f"get_config() in {path} failed: {type(error).__name__}: {error}.") from error
     if is_bundled:
         config.adopt(dict(flatten(config)))
     config.override({key: x for key, x in overrides.items() if key == "method"})  # whose variants they are

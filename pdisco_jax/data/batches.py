@@ -1,19 +1,40 @@
-"""Batches of uint8 images or of their cached features, read ahead by grain."""
+"""Reads ahead of the devices: shuffled batches for training, and examples in order for everything else."""
 
 import contextlib
+import itertools
+import operator
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
 
+import jax
 import numpy as np
 
 from pdisco_jax.data import workers
 from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.images.files import THREADS
 from pdisco_jax.data.views import View
 from pdisco_jax.runtime import hosts
+from pdisco_jax.runtime.batching import Row
 from pdisco_jax.runtime.hardware import CORES
+from pdisco_jax.runtime.threads import in_threads
 
-# An image is under "image", or its features are under "features".
-Batch = dict[str, Any]
+# A model's rows have uint8 pixels under "image", or a dict of their features under "features".
+Batch = Row  # rows, stacked along a first axis
+
+_EXAMPLES_IN_A_MESSAGE = 32  # from a worker process
+
+
+def stack(rows: Sequence[Row]) -> Batch:
+    return jax.tree.map(lambda *values: np.stack(values), *rows)
+
+
+def training_row(example: Example, view: View, rng: np.random.Generator) -> Row:
+    """A random view of an example, as features if they are cached, with its label."""
+    if example.cached_views:
+        read = example.cached_views[int(rng.integers(len(example.cached_views)))]
+        row: Row = {"features": read()}
+    else:
+        row = {"image": view.drawn(example, rng)}
+    return row if example.label is None else row | {"label": np.int32(example.label)}
 
 
 def training_batches(
@@ -26,117 +47,61 @@ def training_batches(
     microbatches: int = 1,
     threads: int = 0,
 ) -> Generator[Batch, None, None]:
-    """A batch depends on the seed and its step alone, so a run resumes from a step number.
+    """This host's share of each step's batch, which depends on the seed and the step alone.
 
-    A host reads its own share of each of the batch's `microbatches`.
+    Args:
+      examples: one epoch, which is shuffled anew each time. Its last, partial batch is left out.
+      view: how they are cut and augmented.
+      batch_size: over all hosts.
+      seed: of the order and the augmentation.
+      steps: the steps to read for, so that a run resumes from a step number.
+      microbatches: the hosts share each of these.
+      threads: how many read. With 0 it is chosen, and large jobs get processes.
     """
-    import grain
-
-    def draw(example: Example, rng: np.random.Generator) -> Batch:
-        if views := example.cached.get("training"):
-            return _features(views[int(rng.integers(len(views)))]()) | _label(example)
-        return {"image": view.drawn(example, rng)} | _label(example)
-
-    stream = grain.MapDataset.source(examples).seed(seed).shuffle().repeat().random_map(draw)
-    per_epoch, used_per_epoch = len(examples), len(examples) // batch_size * batch_size
-
-    def read(position: int) -> Batch | None:
-        epoch, index = divmod(position, used_per_epoch)  # passes over each epoch's partial batch
-        return stream[epoch * per_epoch + index]
-
-    processes = 0 if threads else _processes(examples, view, len(steps), batch_size)
-    return _prefetch(read, steps, np.arange(batch_size).reshape(microbatches, -1), threads, processes)
-
-
-def evaluation_batches(
-    examples: Sequence[Example], view: View, *, batch_size: int, noisy: bool = False
-) -> Iterator[Batch]:
-    """Every example's test view once, with its annotations.
-
-    Noise cannot be added to features, so with `noisy` a cached example also brings inputs for that pass.
-    """
-    return _in_order(lambda index: _annotated(examples[index], view, noisy), examples, view, batch_size)
-
-
-def view_batches(
-    examples: Sequence[Example], view: View, *, places: Sequence[int], each: int, batch_size: int
-) -> Iterator[Batch]:
-    """The pixels of `each` training views of every example. Its place in its split seeds them, and no run."""
-
-    def read(position: int) -> Batch:
-        index = places[position // each] * each + position % each
-        pixels = view.drawn(examples[position // each], np.random.default_rng(index))
-        return {"image": pixels, "index": np.int32(index)}
-
-    return _in_order(read, examples, view, batch_size, each)
-
-
-def _in_order(
-    read: Callable[[int], Batch], examples: Sequence[Example], view: View, batch_size: int, each: int = 1
-) -> Iterator[Batch]:
-    """The last batch is padded, and `valid` is False on the padding."""
-    count = len(examples) * each
-
-    def padded(index: int) -> Batch:
-        return {"index": np.int32(index), "valid": np.bool_(index < count)} | read(min(index, count - 1))
-
-    steps = -(-count // batch_size)
-    processes = _processes(examples, view, steps, batch_size)
-    return _prefetch(padded, range(steps), np.arange(batch_size), processes=processes)
-
-
-def _processes(examples: Sequence[Example], view: View, steps: int, batch_size: int) -> int:
-    """Cached features need no decoding, and each process would get a copy of them."""
-    return 0 if any(x.cached for x in examples[:1]) else workers.count(steps, batch_size, 3 * view.size**2)
-
-
-def _label(example: Example) -> Batch:
-    return {} if example.label is None else {"label": np.int32(example.label)}
-
-
-def _features(record: np.void) -> Batch:
-    return {"features": {name: record[name] for name in record.dtype.names or ()}}
-
-
-def _annotated(example: Example, view: View, noisy: bool) -> Batch:
-    def read(purpose: str) -> Batch:
-        views = example.cached.get(purpose)
-        return _features(views[0]()) if views else {"image": view.plain(example)}
-
-    row = read("plain") | _label(example)
-    if noisy and example.cached:
-        row["noisy"] = read("noisy")
-    if example.keypoints is None and not (example.foreground or example.part_labels):
-        return row
-    crop = view.crop(*(size := example.image.size()), example.box)
-    if example.region:  # The annotations are in the view's framing, so the maps must be pasted into it.
-        corners = np.insert(np.reshape(example.region, (2, 2)) * size, 2, 1, axis=1)
-        row["region"] = crop.keypoints(corners)[:, :2].ravel()
-    if example.keypoints is not None:
-        row["keypoints"] = crop.keypoints(example.keypoints)
-    if example.keypoints is not None and example.box is not None:
-        row["box"] = crop.box(example.box)
-    if example.foreground is not None:
-        row["foreground"] = crop.mask(example.foreground())
-    if example.part_labels is not None:
-        row["part_labels"] = crop.mask(example.part_labels())
-    return row
-
-
-def _prefetch(
-    read: Callable[[int], Any], numbers: range, places: np.ndarray, threads: int = 0, processes: int = 0
-) -> Generator[Batch, None, None]:
-    """This host's share of the batches with these `numbers`. `read` takes a position in the whole stream."""
     import grain  # It brings Orbax, which `predict` would wait for.
 
-    own = hosts.own_share(places).ravel().tolist()
-    batch_size = len(own)
-    indices = grain.MapDataset.range(numbers.start * batch_size, numbers.stop * batch_size)
-    views = indices.map(lambda index: read(index // batch_size * places.size + own[index % batch_size]))
-    if processes:
-        yield from workers.spread(views.batch(batch_size), processes)
+    shuffled = grain.MapDataset.source(examples).seed(seed).shuffle().repeat()
+    stream = shuffled.random_map(lambda example, rng: training_row(example, view, rng))
+    epoch_length, steps_per_epoch = len(examples), len(examples) // batch_size
+    own_places = hosts.own_share(np.arange(batch_size).reshape(microbatches, -1)).ravel().tolist()
+    share = len(own_places)
+
+    def read(position: int) -> Row | None:
+        step, place = divmod(position, share)
+        epoch, step_in_epoch = divmod(step, steps_per_epoch)
+        return stream[epoch * epoch_length + step_in_epoch * batch_size + own_places[place]]
+
+    rows = grain.MapDataset.range(steps.start * share, steps.stop * share).map(read)
+    # Cached features need no decoding, and each process would get a copy of them.
+    decodes = not any(example.cached_views for example in examples[:1])
+    if decodes and not threads and (processes := workers.count(len(steps), batch_size, 3 * view.size**2)):
+        yield from workers.spread(rows.batch(share), processes)
         return
     threads = threads or min(CORES, workers.MOST_THREADS)
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(2 * batch_size, threads))
-    with contextlib.closing(views.to_iter_dataset(options).batch(batch_size).__iter__()) as batches:
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(2 * share, threads))
+    with contextlib.closing(rows.to_iter_dataset(options).batch(share).__iter__()) as batches:
         yield from batches
+
+
+def read_in_order(
+    read: Callable[[Example], list[Row]], examples: Sequence[Example], side: int
+) -> Iterator[list[Row]]:
+    """Each example's rows of `side` pixels, read in threads or, for a large job, in processes."""
+    starts = range(0, len(examples), _EXAMPLES_IN_A_MESSAGE)
+    processes = workers.count(len(starts), _EXAMPLES_IN_A_MESSAGE, 3 * side**2)
+    if not processes:
+        yield from in_threads(read, examples, THREADS)
+        return
+    import grain
+
+    def read_several(start: int) -> tuple[np.ndarray, Batch]:
+        """Stacked, since each array costs a block of shared memory."""
+        by_example = [read(example) for example in examples[start : start + _EXAMPLES_IN_A_MESSAGE]]
+        return np.array([len(rows) for rows in by_example]), stack(list(itertools.chain(*by_example)))
+
+    chunks = grain.MapDataset.source(starts).map(read_several)
+    messages: Iterator[tuple[np.ndarray, Batch]] = workers.spread(chunks, processes)
+    for message in messages:
+        counts, batch = jax.tree.map(np.array, message)  # copies, which free the shared memory
+        rows = (jax.tree.map(operator.itemgetter(row), batch) for row in range(counts.sum()))
+        yield from (list(itertools.islice(rows, count)) for count in counts.tolist())

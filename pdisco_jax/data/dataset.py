@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from pdisco_jax.data.images.files import ImageFile, digests
-from pdisco_jax.data.images.scans import copies_among, copy_groups, marks_of, require_readable
+from pdisco_jax.data.images.scans import copies_among, copy_groups, fingerprints_of, require_readable
 from pdisco_jax.runtime.errors import UserError, some_of
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,10 @@ SPLITS = ("train", "validation", "test")
 
 # Each attribute's name, and the names of the classes that have it.
 Concepts = Mapping[str, frozenset[str]]
-Marks = frozenset[str]  # by which a model knows its training images. See `scans.marks_of`
+Fingerprints = frozenset[str]  # by which a model knows its training images. See `scans.fingerprints_of`
 Region = tuple[float, ...]  # left, top, right and bottom, as shares of an image's width and height
+
+WHOLE_PHOTO: Region = (0, 0, 1, 1)
 
 _CLASSES_LOGGED = 20
 
@@ -39,15 +41,11 @@ class Example:
     foreground: Callable[[], np.ndarray] | None = None  # boolean
     part_labels: Callable[[], np.ndarray] | None = None  # a category for each pixel
     mask: Callable[[], np.ndarray] | None = None  # the user's own, scored over the whole photo
-    taught: Callable[[], np.ndarray] | None = None  # a mask to learn from, of parts or of 1 for the object
+    taught_mask: Callable[[], np.ndarray] | None = None  # to learn from: parts, or 1 for the object
     region: Region | None = None  # where a model found the object. It is seen instead of the view's framing
-    # A frozen backbone's features: of the "plain" test view, of it made "noisy", and of "training" views.
-    cached: Mapping[str, Sequence[Callable[[], np.void]]] = dataclasses.field(default_factory=dict)
-
-    def without_annotations(self, keep_keypoints: bool = False) -> Self:
-        """The example with no annotations to read. The box stays, since it may frame the image."""
-        keypoints = self.keypoints if keep_keypoints else None
-        return dataclasses.replace(self, keypoints=keypoints, foreground=None, part_labels=None)
+    index: int = 0  # its place in a list, once `numbered`. It seeds the example's random views and noise
+    # Each reads the frozen backbone's features of one training view.
+    cached_views: Sequence[Callable[[], dict[str, np.ndarray]]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Dataset:
     read_concepts: Callable[[], Concepts] = dict
     is_split: bool = True  # False if its source has no splits, so that everything is in `train`
     near_copies: bool = True  # whether a photo that looks like another counts as its copy
-    lessons: Sequence[Example] = ()  # the photos that have a mask to learn from
+    taught: Sequence[Example] = ()  # the photos that have a mask to learn from
     taught_parts: tuple[str, ...] = ()  # the names of the parts in those masks; empty if they are of objects
 
     def split(self, name: str) -> Sequence[Example]:
@@ -78,17 +76,15 @@ class Dataset:
         """Tells one training set from another by its content, wherever its folder lies."""
         listing = [self.class_names, [example.label for example in self.train], digest_of_images(self.train)]
         boxes = [list(map(float, example.box)) for example in self.train if example.box is not None]
-        lessons = [
-            (x.image.digest, hashlib.sha256(x.taught().tobytes()).hexdigest())
-            for x in self.lessons
-            if x.taught
+        masks = [
+            (x.image.digest, hashlib.sha256(x.taught_mask().tobytes()).hexdigest())
+            for x in self.taught
+            if x.taught_mask
         ]
-        return hashlib.sha256(
-            json.dumps([*listing, *boxes, *lessons, *self.taught_parts]).encode()
-        ).hexdigest()
+        return hashlib.sha256(json.dumps([*listing, *boxes, *masks, *self.taught_parts]).encode()).hexdigest()
 
-    def training_marks(self) -> Marks:
-        return frozenset(marks_of([example.image for example in (*self.train, *self.lessons)]))
+    def training_fingerprints(self) -> Fingerprints:
+        return frozenset(fingerprints_of([example.image for example in (*self.train, *self.taught)]))
 
     def log_summary(self, splits: Sequence[str] = SPLITS) -> None:
         """Shows what was understood of the data."""
@@ -97,13 +93,13 @@ class Dataset:
         }
         sizes = ", ".join(f"{count.total()} {split}" for split, count in counts.items())
         log.info("Data: %s, %s classes. Images: %s.", self.layout, len(self.class_names) or "no", sizes)
-        if self.lessons:
+        if self.taught:
             kind = (
                 f"{len(self.taught_parts)} parts ({some_of(self.taught_parts, 3)})"
                 if self.taught_parts
                 else "objects"
             )
-            log.info("Learning from the masks of %d photos, which show %s.", len(self.lessons), kind)
+            log.info("Learning from the masks of %d photos, which show %s.", len(self.taught), kind)
         for label, name in enumerate(self.class_names[:_CLASSES_LOGGED]):
             log.info("  %r: %s", name, ", ".join(str(count[label]) for count in counts.values()))
         if rest := self.class_names[_CLASSES_LOGGED:]:
@@ -135,28 +131,28 @@ class Dataset:
         )
         return dataclasses.replace(self, train=train, validation=[*self.validation, *validation])
 
-    def as_split_for(self, trained_on: Marks) -> Self:
+    def as_split_for(self, trained_on: Fingerprints) -> Self:
         """Divides training and validation as a model met them."""
         if not trained_on:
             return self
-        both, hashes = [*self.train, *self.validation], {mark.partition(":")[0] for mark in trained_on}
+        both, hashes = [*self.train, *self.validation], {x.partition(":")[0] for x in trained_on}
         require_readable([example.image for example in both])
         if not (learnt := [example for example in both if example.image.short_hash in hashes]):
             return self
         others = [x for x in self.validation or self.train if x.image.short_hash not in hashes]
         return dataclasses.replace(self, train=learnt, validation=others)
 
-    def as_scored_for(self, trained_on: Marks) -> Self:
+    def as_scored_for(self, trained_on: Fingerprints) -> Self:
         """The data less what a model has seen. Data with no splits is scored whole."""
         if (divided := self.as_split_for(trained_on)) is self and not self.is_split:
             divided = dataclasses.replace(self, train=(), test=self.train)
         return divided.without_copies_of(trained_on)
 
-    def without_copies_of(self, trained_on: Marks) -> Self:
+    def without_copies_of(self, trained_on: Fingerprints) -> Self:
         """Takes training images, and their copies, out of the splits that are scored."""
         if not trained_on:
             return self
-        held, hashes = [*self.validation, *self.test], {mark.partition(":")[0] for mark in trained_on}
+        held, hashes = [*self.validation, *self.test], {x.partition(":")[0] for x in trained_on}
         require_readable([example.image for example in (*self.train, *held)])
         originals = {x.image.short_hash: x for x in self.train if x.image.short_hash in hashes}
         images = [[example.image for example in examples] for examples in (held, originals.values())]
@@ -216,9 +212,14 @@ def with_small_classes_repeated(examples: Sequence[Example], at_least: int) -> l
 
 
 def across_classes(examples: Sequence[Example], count: int) -> list[Example]:
-    """At most `count` examples, with each class in proportion."""
+    """Picks up to `count` examples, spread evenly over the classes."""
     ordered, count = sorted(examples, key=lambda example: example.label or 0), min(count, len(examples))
     return [ordered[index * len(ordered) // count] for index in range(count)]
+
+
+def numbered(examples: Sequence[Example]) -> list[Example]:
+    """The examples, each with its place as its `index`."""
+    return [dataclasses.replace(example, index=index) for index, example in enumerate(examples)]
 
 
 def digest_of_images(examples: Sequence[Example]) -> str:

@@ -18,6 +18,8 @@ from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 
+Data = Dataset | str | os.PathLike | Iterable[Source]  # from `dataset`, or what it takes as `images`
+
 
 def dataset(
     images: Iterable[Source] | str | os.PathLike,
@@ -61,7 +63,7 @@ def dataset(
     return Dataset("in-memory", names, examples, is_split=False, **reading)
 
 
-def as_dataset(data: Any) -> Dataset:
+def as_dataset(data: Data) -> Dataset:
     return data if isinstance(data, Dataset) else dataset(data)
 
 

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from pdisco_jax.data.annotations.true_masks import with_masks
 from pdisco_jax.data.benchmarks import birds, cars, creatures, dogs, downloads, flowers, part_imagenet, tfds
-from pdisco_jax.data.dataset import Dataset, Marks
+from pdisco_jax.data.dataset import Dataset, Fingerprints
 from pdisco_jax.data.folders import reader as folders
 from pdisco_jax.data.folders.listing import child, find, wrappers_in
 from pdisco_jax.data.folders.reader import Reading
@@ -65,7 +65,7 @@ def is_named(source: str) -> bool:
 
 
 def open_configured(
-    data: ConfigDict, given: Dataset | None = None, trained_on: Marks = frozenset()
+    data: ConfigDict, given: Dataset | None = None, trained_on: Fingerprints = frozenset()
 ) -> Dataset:
     """The given data set, or else the config's, with its splits as the config wants them.
 

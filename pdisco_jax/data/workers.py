@@ -10,10 +10,10 @@ import signal
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 from threadpoolctl import threadpool_limits
@@ -21,7 +21,10 @@ from threadpoolctl import threadpool_limits
 from pdisco_jax.data.images.files import THREADS
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.hardware import CORES
-from pdisco_jax.runtime.progress import Result, in_threads, prefetch
+from pdisco_jax.runtime.threads import Item, Result
+
+if TYPE_CHECKING:
+    import grain
 
 MOST_THREADS = 8  # more are slower
 
@@ -44,26 +47,29 @@ def count_for_drawing(photos: int) -> int:
     return min(CORES - 2, THREADS) if photos >= _FEWEST_DRAWN and CORES >= MOST_THREADS else 0
 
 
-def mapped(function: Callable[[Any], Result], items: Iterable[Any], processes: int) -> Iterator[Result]:
-    """`in_threads`, or the same in processes, which leave the accelerator alone."""
+@contextlib.contextmanager
+def in_processes(function: Callable[[Item], Result], processes: int) -> Iterator[Callable[[Item], Result]]:
+    """Yields `function`, such that each thread's call runs in another process. With none it runs in place."""
     if not processes:
-        yield from in_threads(function, items, THREADS)
+        yield function
         return
+    submitting = threading.Lock()
 
-    def submit(item: Any) -> Future[Result]:
-        with _without_the_script():  # Any call may start a process.
-            return pool.submit(function, item)
-
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_on_the_cpu) as pool:
+    def call(item: Item) -> Result:
         try:
-            yield from (future.result() for future in prefetch(map(submit, items), 2 * processes))
+            with submitting, _without_the_script():  # Any call may start a process.
+                future = pool.submit(function, item)
+            return future.result()
         except BrokenProcessPool as error:
             raise UserError(
                 "A worker process was killed, perhaps for lack of memory. Allow fewer cores, as with taskset."
             ) from error
 
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_on_the_cpu) as pool:
+        yield call
 
-def spread(batches: Any, processes: int) -> Iterator[Any]:
+
+def spread(batches: "grain.MapDataset[Result]", processes: int) -> Iterator[Result]:
     """The same batches in the same order, whatever the count."""
     import grain
 

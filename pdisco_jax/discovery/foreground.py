@@ -1,130 +1,128 @@
-"""Learns a linear probe for the foreground from many images' features, with no labels and no masks."""
+"""Fits linear probes for the foreground from many images' features, with no labels and no masks."""
 
-import logging
 from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
-from pdisco_jax.data.dataset import Region
+from pdisco_jax.data.dataset import WHOLE_PHOTO, Region
+from pdisco_jax.discovery import settings
 from pdisco_jax.discovery.sample import Sample
-from pdisco_jax.masks.outline import PIXELS_PER_PATCH, outline
-from pdisco_jax.runtime import devices
+from pdisco_jax.masks import crf
+from pdisco_jax.masks.probe import Probe, foreground_scores
+from pdisco_jax.runtime.batching import Batcher
 
-log = logging.getLogger(__name__)
-
-Probe = Float[np.ndarray, " width+1"]  # weights, then a bias. The object scores above 0
-Scores = Float[np.ndarray, "images patches"]
-Mask = Bool[np.ndarray, "images patches"]
-
-VERSION = 1  # of the probes in the cache: raise it when their fit changes
-DOUBTS = (
-    None,
-    "covers nearly everything",
-    "misses over a tenth of the photos",
-    "lies along the borders as much as elsewhere",
-    "has no clear edge",
-)
-# Cuts lie on a scale from the median patch of the background, 0, to that of the object, 1.
-_TRAINING_CUT = 0.7  # above a half, so that a perch or a flower drops out from round to round
-_THIN, _THICKENED = 7, 9  # in the outline's pixels
-_BATCH = 8
+Outlines = Bool[np.ndarray, "images side side"]  # the foreground at the CRF's resolution
 
 
-def rough_probe(sample: Sample, regions: Sequence[Region] = ()) -> Probe:
+def fit_localizer_probe(sample: Sample, regions: Sequence[Region], batcher: Batcher) -> Probe:
+    """The probe for whole photos. `regions` says which tile of its photo each image is."""
+    chosen = settings.FOREGROUND
+    start = fit_rough_probe(sample, regions)
+    return _self_train(sample, start, chosen.localizer_rounds, chosen.localizer_threshold, batcher)
+
+
+def fit_refiner_probe(sample: Sample, start: Probe, batcher: Batcher) -> Probe:
+    """The probe for objects' crops, from a sample of those and the localiser's probe to `start` from."""
+    chosen = settings.FOREGROUND
+    return _self_train(sample, start, chosen.refiner_rounds, chosen.refiner_threshold, batcher)
+
+
+def fit_rough_probe(sample: Sample, regions: Sequence[Region] = ()) -> Probe:
     """A generous foreground: what the class token attends to and photographers aim at.
 
     `regions` says what each image is of its photo; by default, all of it.
     """
-    attention = np.log(sample.attention)
-    cues = [_standardised(attention, axis=1), -np.hypot(*_places(sample, regions))]
+    from skimage.filters import threshold_otsu
+
+    attention = _standardise(np.log(sample.attention), axis=1)
+    centrality = -np.hypot(*_patch_places(sample, regions))
     # Both cues are wrong in many an image. What the tokens predict of them, across images, is not.
-    agreed = np.minimum(*(_standardised(scores_of(sample.ridge(cue), sample.tokens)) for cue in cues))
-    mask = agreed > _otsu(agreed)
-    for _ in range(3):
-        mask = scores_of(sample.ridge(mask), sample.tokens) > 0.52
-    return _cut(sample.ridge(mask), 0.5)
+    predicted = [foreground_scores(sample.ridge(cue), sample.tokens) for cue in (attention, centrality)]
+    agreed = np.minimum(*map(_standardise, predicted))
+    mask = agreed > threshold_otsu(agreed.ravel(), nbins=4096)
+    for _ in range(settings.FOREGROUND.rough_rounds):
+        mask = foreground_scores(sample.ridge(mask), sample.tokens) > settings.FOREGROUND.rough_threshold
+    return _with_threshold(sample.ridge(mask), 0.5)
 
 
-def refined_probe(sample: Sample, start: Probe, rounds: int, cut: float) -> Probe:
-    """Self-training on the probe's own outlines, by which it unlearns the halo round an object."""
+def find_outlines(sample: Sample, probe: Probe, batcher: Batcher) -> Outlines:
+    """A probe's foreground in each image of a sample that has colours, after the CRF."""
     assert sample.colours is not None
-    targets = scores_of(start, sample.tokens) > 0
-    for _ in range(rounds):
-        scores = scores_of(_cut(_normalised(sample, targets), _TRAINING_CUT), sample.tokens)
-        targets = _patch_shares(outlines(scores, sample.colours)).reshape(scores.shape)
-    return _cut(_normalised(sample, targets), cut)
+    scores = foreground_scores(probe, sample.grids)
+    rows = [{"scores": x, "colours": colours} for x, colours in zip(scores, sample.colours, strict=True)]
+    return np.stack(batcher.run(_outline, None, rows))
 
 
-def scores_of(probe: Probe, tokens: np.ndarray) -> np.ndarray:
-    return tokens @ probe[:-1] + probe[-1]
-
-
-def find_doubt(sample: Sample, probe: Probe) -> str | None:
+def suspect_foreground(sample: Sample, probe: Probe) -> str | None:
     """What is suspect about the foreground of whole photos, if anything."""
-    mask = (scores := scores_of(probe, sample.tokens)) > 0
-    on_border = np.abs(_places(sample, ())).max(axis=0) > 1 - 2 / sample.side
-    if mask.mean() > 0.9:
-        return DOUBTS[1]
-    if np.mean(~mask.any(axis=1)) > 0.1:
-        return DOUBTS[2]
-    if mask[on_border].mean() > 0.9 * mask.mean():
-        return DOUBTS[3]
-    if np.mean(np.abs(scores) < 0.15) > 0.5 * min(mask.mean(), 1 - mask.mean()):
-        return DOUBTS[4]
+    limits = settings.WARNINGS
+    scores = foreground_scores(probe, sample.tokens)
+    mask = scores > 0
+    on_border = np.abs(_patch_places(sample, ())).max(axis=0) > 1 - 2 / sample.side
+    undecided = np.mean(np.abs(scores) < limits.undecided_score)
+    if mask.mean() > limits.most_covered:
+        return "covers nearly everything"
+    if np.mean(~mask.any(axis=1)) > limits.most_missed:
+        return f"misses over {limits.most_missed:.0%} of the photos"
+    if mask[on_border].mean() > limits.most_on_borders * mask.mean():
+        return "lies along the borders as much as elsewhere"
+    if undecided > limits.most_undecided * min(mask.mean(), 1 - mask.mean()):
+        return "has no clear edge"
     return None
 
 
-def _normalised(sample: Sample, targets: np.ndarray) -> Probe:
-    scores = scores_of(probe := sample.ridge(targets), sample.tokens)
-    if not 0 < np.mean(scores > 0.5) < 1:
-        return probe
-    low, high = np.median(scores[scores <= 0.5]), np.median(scores[scores > 0.5])
-    return _cut(probe, low) / (high - low)
+def _self_train(sample: Sample, start: Probe, rounds: int, threshold: float, batcher: Batcher) -> Probe:
+    """Trains a probe on its own outlines, by which it unlearns the halo round an object."""
+    targets = foreground_scores(start, sample.tokens) > 0
+    for _ in range(rounds):
+        strict = _fit_probe(sample, targets, settings.FOREGROUND.self_training_threshold)
+        targets = _soft_labels(find_outlines(sample, strict, batcher)).reshape(targets.shape)
+    return _fit_probe(sample, targets, threshold)
 
 
-def _cut(probe: Probe, level: float) -> Probe:
-    return np.append(probe[:-1], probe[-1] - level).astype(np.float32)
+def _fit_probe(sample: Sample, targets: Float[np.ndarray, "images patches"], threshold: float) -> Probe:
+    """A ridge regression, less `threshold`, on the scale that `ForegroundSettings` describes."""
+    probe = sample.ridge(targets)
+    scores = foreground_scores(probe, sample.tokens)
+    is_object = scores > 0.5
+    if is_object.any() and not is_object.all():
+        low, high = np.median(scores[~is_object]), np.median(scores[is_object])
+        probe = _with_threshold(probe, low) / (high - low)
+    return _with_threshold(probe, threshold)
 
 
-@jax.jit
-def _outline_each(scores: jax.Array, colours: jax.Array) -> jax.Array:
-    return jax.lax.map(lambda x: outline(x[0][None], x[1][None])[0], (scores, colours))
+def _with_threshold(probe: Probe, threshold: float) -> Probe:
+    """The probe that scores 0 where this one scores `threshold`."""
+    return np.append(probe[:-1], probe[-1] - threshold).astype(np.float32)
 
 
-def outlines(scores: Scores, colours: np.ndarray) -> Bool[np.ndarray, "images side side"]:
-    grids = scores.reshape(len(scores), -1, colours.shape[1] // PIXELS_PER_PATCH)
-    batches = np.arange(len(scores) + -len(scores) % _BATCH).reshape(-1, _BATCH) % len(scores)
-    mesh = devices.make_mesh(1, local=True)
-    logits = devices.streamed(lambda rows: _outline_each(grids[rows], colours[rows]), batches, mesh)
-    return np.concatenate(list(logits))[: len(scores)] > 0
+def _outline(_: None, batch: dict[str, Array]) -> Bool[Array, "batch side side"]:
+    # One image at a time stays in a CPU's cache.
+    logits = jax.lax.map(lambda x: crf.foreground_logits(x["scores"][None], x["colours"][None])[0], batch)
+    return logits > 0
 
 
-def _patch_shares(masks: Bool[np.ndarray, "images side side"]) -> Float[np.ndarray, "images grid grid"]:
-    """Each patch's share of the object, with thin things widened, or legs would fade round by round."""
+def _soft_labels(outlines: Outlines) -> Float[np.ndarray, "images grid grid"]:
+    """Each patch's share of the object, with thin things widened."""
     from scipy.ndimage import maximum_filter, minimum_filter
 
-    thick = maximum_filter(minimum_filter(masks, _THIN, axes=(1, 2)), _THIN + 2, axes=(1, 2))
-    masks = masks | maximum_filter(masks & ~thick, _THICKENED, axes=(1, 2))
-    grid = masks.shape[1] // PIXELS_PER_PATCH
-    return masks.reshape(-1, grid, PIXELS_PER_PATCH, grid, PIXELS_PER_PATCH).mean(axis=(2, 4))
+    thin, thickened = settings.FOREGROUND.thin_width, settings.FOREGROUND.thickened_width
+    thick = maximum_filter(minimum_filter(outlines, thin, axes=(1, 2)), thin + 2, axes=(1, 2))
+    widened = outlines | maximum_filter(outlines & ~thick, thickened, axes=(1, 2))
+    patch = crf.CRF.pixels_per_patch
+    grid = outlines.shape[1] // patch
+    return widened.reshape(-1, grid, patch, grid, patch).mean(axis=(2, 4))
 
 
-def _places(sample: Sample, regions: Sequence[Region]) -> Float[np.ndarray, "2 images patches"]:
+def _patch_places(sample: Sample, regions: Sequence[Region]) -> Float[np.ndarray, "2 images patches"]:
     """Each patch's x and y in its photo, from -1 to 1."""
-    starts, ends = np.reshape(regions or [(0, 0, 1, 1)] * len(sample.tokens), (-1, 2, 2)).transpose(1, 2, 0)
-    centres = (np.indices((sample.side,) * 2)[::-1].reshape(2, 1, -1) + 0.5) / sample.side
-    return 2 * (starts[..., None] + centres * (ends - starts)[..., None]) - 1
+    corners = np.reshape(regions or [WHOLE_PHOTO] * len(sample.tokens), (-1, 2, 2))
+    starts, ends = corners.transpose(1, 2, 0)[..., None]
+    centres = (np.indices((sample.side, sample.side))[::-1].reshape(2, 1, -1) + 0.5) / sample.side
+    return 2 * (starts + centres * (ends - starts)) - 1
 
 
-def _standardised(x: np.ndarray, axis: int | None = None) -> np.ndarray:
-    return (x - x.mean(axis, keepdims=True)) / (x.std(axis, keepdims=True) + 1e-9)
-
-
-def _otsu(x: np.ndarray) -> float:
-    """The threshold with the most variance between its two sides."""
-    values = np.sort(x, axis=None)
-    sums, below = np.cumsum(values, dtype=float), np.arange(1, len(values))
-    gaps = sums[:-1] / below - (sums[-1] - sums[:-1]) / below[::-1]
-    return values[np.argmax(below * (below[::-1] * gaps**2))]
+def _standardise(values: np.ndarray, axis: int | None = None) -> np.ndarray:
+    return (values - values.mean(axis, keepdims=True)) / (values.std(axis, keepdims=True) + 1e-9)

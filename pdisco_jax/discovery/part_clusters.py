@@ -3,119 +3,127 @@
 import numpy as np
 from jaxtyping import Float, Int
 
+from pdisco_jax.discovery import settings
 from pdisco_jax.discovery.sample import Sample
 from pdisco_jax.runtime.errors import UserError
 
-Points = Float[np.ndarray, "points dimensions"]
+Points = Float[np.ndarray, "points dimensions"]  # the foreground's patches, image after image
+Weights = Float[np.ndarray, " points"]  # they sum to 1
 Indices = Int[np.ndarray, " points"]
-
-_FOCUS = 0.8  # the power of attention that weights a patch, so that telling regions get finer parts
-_BETWEEN_IMAGES, _MIRROR = 1.0, 2.0  # how strongly what tells images, or left and right, apart is damped
-_DIMENSIONS = 32
-_POINTS = 12_000
-_TEMPERATURES = np.geomspace(0.15, 0.02, 60, dtype=np.float32)  # in units of the points' variance
-_BALANCE = 1.3  # how hard each image is pushed to have every part
-_RESTARTS = 6
-_UNLIKE = 0.18  # a cosine between objects' mean tokens. Species lie above it, and birds and cars below
-_SMALLEST_GROUP, _FEWEST_PARTS = 0.04, 3  # a group's share of the images, and its parts
 
 
 def cluster_parts(
     sample: Sample, num_parts: int, seed: int, in_groups: bool = True
-) -> Int[np.ndarray, "i p"]:
-    """Each patch's part, with the background last. `in_groups` gives unlike objects parts of their own."""
+) -> Int[np.ndarray, "images patches"]:
+    """Clusters the foreground's patches into parts.
+
+    Args:
+      sample: with its `foreground`.
+      num_parts: K.
+      seed: of the annealing.
+      in_groups: whether unlike kinds of object, such as birds and cars, get parts of their own.
+
+    Returns:
+      Each patch's part, from 0. The background is `num_parts`.
+    """
+    chosen = settings.CLUSTERING
     assert sample.foreground is not None
     if sample.foreground.sum() < 2 * num_parts:
         raise UserError(f"Too little foreground was found for {num_parts} parts. Lower model.num_parts.")
     shown = np.flatnonzero(sample.foreground.any(axis=1))
     means = np.stack([sample.tokens[image, sample.foreground[image]].mean(axis=0) for image in shown])
-    groups = _groups(means, num_parts // _FEWEST_PARTS if in_groups else 1)
+    groups = _group_objects(means, num_parts // chosen.fewest_group_parts if in_groups else 1)
 
-    labels, rng = np.full(sample.foreground.shape, num_parts), np.random.default_rng(seed)
+    labels = np.full(sample.foreground.shape, num_parts)
+    rng = np.random.default_rng(seed)
     for group, parts in enumerate(np.array_split(np.arange(num_parts), groups.max() + 1)):
         members, own_means = shown[groups == group], means[groups == group]
         images, patches = np.nonzero(sample.foreground[members])
-        weights = sample.attention[members[images], patches] ** _FOCUS
+        weights = sample.attention[members[images], patches] ** chosen.attention_power
         weights /= np.bincount(images, weights)[images] * len(members)  # Every image weighs the same.
         centred = sample.tokens[members[images], patches] - own_means[images]
-        points = _part_space(centred, weights, own_means, sample.mirror)
-        attempts = [_anneal(points, weights, images, len(parts), rng) for _ in range(_RESTARTS)]
-        labels[members[images], patches] = parts[_tightest(attempts, points, weights)]
+        points = _project(centred, weights, own_means, sample.mirror)
+        attempts = [_anneal(points, weights, images, len(parts), rng) for _ in range(chosen.restarts)]
+        explained = [_explained_variance(attempt, points, weights) for attempt in attempts]
+        labels[members[images], patches] = parts[attempts[np.argmax(explained)]]
     return labels
 
 
-def _groups(means: Float[np.ndarray, "images width"], most: int) -> Int[np.ndarray, " images"]:
-    """Each image's kind of object, the commonest first. Rare kinds join the nearest."""
+def _group_objects(means: Float[np.ndarray, "images width"], most: int) -> Int[np.ndarray, " images"]:
+    """Each image's kind of object, of `most` kinds, the commonest first. Rare kinds join the nearest."""
     from scipy.cluster.hierarchy import fclusterdata
 
+    chosen = settings.CLUSTERING
     if most < 2 or len(means) < 2:
         return np.zeros(len(means), int)
-    kinds = fclusterdata(means, 1 - _UNLIKE, "distance", "cosine", method="average")
+    kinds = fclusterdata(means, 1 - chosen.group_cosine, "distance", "cosine", method="average")
     sizes = np.bincount(kinds)
-    large = max(np.count_nonzero(sizes >= max(_SMALLEST_GROUP * len(means), 5)), 1)
-    centres = np.stack([means[kinds == kind].mean(axis=0) for kind in np.argsort(-sizes)[: min(large, most)]])
+    smallest = max(chosen.smallest_group * len(means), chosen.fewest_group_images)
+    count = np.clip(np.count_nonzero(sizes >= smallest), 1, most)
+    centres = np.stack([means[kinds == kind].mean(axis=0) for kind in np.argsort(-sizes)[:count]])
     nearest = np.argmax(means @ centres.T / np.linalg.norm(centres, axis=1), axis=1)
     return np.unique(nearest, return_inverse=True)[1]
 
 
-def _part_space(centred: Points, weights: np.ndarray, means: np.ndarray, mirror: np.ndarray | None) -> Points:
+def _project(centred: Points, weights: Weights, means: np.ndarray, mirror: np.ndarray | None) -> Points:
     """Tokens in the directions that vary within an object, but not between objects or with a flip."""
     import scipy.linalg
 
-    damping = np.eye(means.shape[1]) + _BETWEEN_IMAGES * _unit_variance(
-        np.cov(means, rowvar=False, bias=True)
-    )
-    damping += 0 if mirror is None else _MIRROR * _unit_variance(mirror)
+    chosen = settings.CLUSTERING
+    between_images = _unit_variance(np.cov(means, rowvar=False, bias=True))
+    damping = np.eye(means.shape[1]) + chosen.image_damping * between_images
+    if mirror is not None:
+        damping += chosen.mirror_damping * _unit_variance(mirror)
     _, directions = scipy.linalg.eigh((centred.T * weights) @ centred, damping)
-    points = centred @ directions[:, -_DIMENSIONS:].astype(np.float32)
-    points /= np.linalg.norm(points, axis=1, keepdims=True) ** 0.3 + 1e-9  # tames the most striking patches
+    points = centred @ directions[:, -chosen.dimensions :].astype(np.float32)
+    points /= np.linalg.norm(points, axis=1, keepdims=True) ** chosen.norm_power + 1e-9
     return points - weights @ points
 
 
 def _anneal(
-    points: Points, weights: np.ndarray, images: Indices, count: int, rng: np.random.Generator
+    points: Points, weights: Weights, images: Indices, count: int, rng: np.random.Generator
 ) -> Indices:
-    """Soft k-means by deterministic annealing, which ends much the same from any start."""
-    used = images % max(len(points) // _POINTS, 1) == 0
-    x, weights, images = (
-        points[used],
-        weights[used] / weights[used].sum(),
-        np.unique(images[used], return_inverse=True)[1],
-    )
-    firsts = np.flatnonzero(np.diff(images, prepend=-1))
-    centres, metric = np.zeros((count, x.shape[1]), np.float32), np.eye(x.shape[1], dtype=np.float32)
+    """Each point's cluster, by soft k-means with deterministic annealing, which ends alike from any start."""
+    from scipy.special import softmax
 
-    def closeness(x: Points) -> Float[np.ndarray, "count points"]:
-        return 2 * (centres @ metric) @ x.T - np.sum(centres @ metric * centres, axis=1, keepdims=True)
+    chosen = settings.CLUSTERING
+    is_used = images % max(len(points) // chosen.points, 1) == 0  # whole images, which the balancing needs
+    used, weights = points[is_used], weights[is_used] / weights[is_used].sum()
+    _, image_starts, images = np.unique(images[is_used], return_index=True, return_inverse=True)
+    scatter = (used.T * weights) @ used
+    centres = np.zeros((count, used.shape[1]), np.float32)
+    metric = np.eye(used.shape[1], dtype=np.float32)
 
-    scatter = (x.T * weights) @ x
-    for step, temperature in enumerate(_TEMPERATURES):
+    schedule = chosen.first_temperature, chosen.last_temperature, chosen.temperatures
+    for step, temperature in enumerate(np.geomspace(*schedule, dtype=np.float32)):
         variance = max(np.sum(metric * scatter), 1e-12)
-        centres += 0.003 * variance**0.5 * rng.standard_normal(centres.shape, np.float32)  # lets twins split
-        logits = closeness(x) / (temperature * variance)
-        shares = np.exp(np.maximum(logits - logits.max(axis=0), -40))
-        shares *= weights / shares.sum(axis=0)
-        for _ in range(2):  # Sinkhorn steps, so that no part is one species' marking.
-            by_image = np.add.reduceat(shares, firsts, axis=1)
-            ratios = shares.sum(axis=1, keepdims=True) / (by_image / by_image.sum(axis=0) + 0.1 / count)
-            shares *= (ratios**_BALANCE)[:, images] + 1e-12
-            shares *= weights / shares.sum(axis=0)
-        sizes = shares.sum(axis=1, keepdims=True) + 1e-12
-        centres = shares @ x / sizes
-        if step == 2 * len(_TEMPERATURES) // 3:  # From here, what varies within a part counts for less.
+        centres += chosen.jitter * variance**0.5 * rng.standard_normal(centres.shape, np.float32)
+        logits = _closeness(used, centres, metric) / (temperature * variance)
+        # The floor keeps out subnormal numbers, which are slow.
+        memberships = softmax(np.maximum(logits, logits.max(axis=0) - 40), axis=0) * weights
+        for _ in range(chosen.sinkhorn_steps):
+            by_image = np.add.reduceat(memberships, image_starts, axis=1)
+            image_shares = by_image / by_image.sum(axis=0) + chosen.sinkhorn_smoothing / count
+            ratios = memberships.sum(axis=1, keepdims=True) / image_shares
+            memberships *= (ratios**chosen.sinkhorn_power)[:, images] + 1e-12
+            memberships *= weights / memberships.sum(axis=0)
+        sizes = memberships.sum(axis=1, keepdims=True) + 1e-12
+        centres = memberships @ used / sizes
+        if step == round(chosen.metric_from * chosen.temperatures):
             within = _unit_variance(scatter - (centres * sizes).T @ centres)
-            metric = np.linalg.inv(0.5 * np.eye(len(within)) + 0.5 * within).astype(np.float32)
-    return closeness(points).argmax(axis=0)
+            shrunk = chosen.metric_shrinkage * np.eye(len(within)) + (1 - chosen.metric_shrinkage) * within
+            metric = np.linalg.inv(shrunk).astype(np.float32)
+    return _closeness(points, centres, metric).argmax(axis=0)
 
 
-def _tightest(attempts: list[Indices], points: Points, weights: np.ndarray) -> Indices:
-    """The clustering that explains the most variance, on which seeds agree better than on a typical one."""
+def _closeness(points: Points, centres: np.ndarray, metric: np.ndarray) -> Float[np.ndarray, "count points"]:
+    """Minus the squared distance under `metric`, without the points' own norms, which no softmax sees."""
+    return 2 * (centres @ metric) @ points.T - np.sum(centres @ metric * centres, axis=1, keepdims=True)
 
-    def explained(parts: Indices) -> float:
-        members = (parts == np.unique(parts)[:, None]) * weights
-        return np.sum((members @ points) ** 2 / members.sum(axis=1, keepdims=True))
 
-    return max(attempts, key=explained)
+def _explained_variance(clusters: Indices, points: Points, weights: Weights) -> float:
+    members = (clusters == np.unique(clusters)[:, None]) * weights
+    return np.sum((members @ points) ** 2 / members.sum(axis=1, keepdims=True))
 
 
 def _unit_variance(covariance: np.ndarray) -> np.ndarray:

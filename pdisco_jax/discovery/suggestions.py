@@ -1,23 +1,30 @@
-"""Chooses the photos whose masks would teach the most."""
+"""Active learning: chooses the photos whose masks would teach the most."""
 
 import numpy as np
 from jaxtyping import Float
 
-SUGGESTED = 24
+from pdisco_jax.discovery import settings
 
 
-def worth_correcting(
-    objects: Float[np.ndarray, "images width"], taught: int = 0, count: int = SUGGESTED
+def select_for_labelling(
+    objects: Float[np.ndarray, "images width"], taught: int = 0, count: int | None = None
 ) -> list[int]:
-    """Greedy facility location: each next photo is typical of the most that no earlier one is like.
+    """Greedy facility location: each next photo is typical of the most photos that no earlier one is like.
 
-    `objects` are the photos' mean tokens. The first `taught` photos have masks already.
+    Args:
+      objects: each photo's mean token.
+      taught: how many of the first photos have masks already.
+      count: how many to choose, if not the usual number.
+
+    Returns:
+      The chosen photos' indices, best first.
     """
-    looks = objects - objects.mean(axis=0)
-    looks /= np.linalg.norm(looks, axis=1, keepdims=True) + 1e-9
-    similarities = looks @ looks.T
-    covered, chosen = similarities[:taught].max(axis=0, initial=-1), list[int]()
-    for _ in range(min(count, len(objects) - taught)):
+    directions = objects - objects.mean(axis=0)
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-9
+    similarities = directions @ directions.T
+    covered = similarities[:taught].max(axis=0, initial=-1)
+    chosen: list[int] = []
+    for _ in range(min(count or settings.CALIBRATION.suggestions, len(objects) - taught)):
         gains = np.maximum(similarities - covered, 0).sum(axis=1)
         gains[[*range(taught), *chosen]] = -1
         chosen.append(int(gains.argmax()))

@@ -1,145 +1,162 @@
-"""Learns the foreground, or the parts, from a few photos' masks and many photos that have none."""
+"""A linear classifier of patches, from a few photos' masks and many photos that have none.
 
+Its channels are the parts, and then the background. An object's outline is the case of one part.
+"""
+
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 
+from pdisco_jax.discovery import settings
 from pdisco_jax.runtime import resampling
 
 Rows = Float[np.ndarray, "rows width"]
-Linear = Float[np.ndarray, "channels width+1"]  # each channel's weights, then its bias
+RowLabels = Float[np.ndarray, "channels rows"]
+SoftLabels = Float[np.ndarray, "channels views fine fine"]  # They sum to under 1 where pixels are unlabelled.
+Linear = Float[np.ndarray, "channels width+1"]  # each channel's weights, and then its bias
 
-FINER = 2  # than the patches, along a side: where the lessons are fitted, so that thin parts survive
-_L2 = 0.15  # for one view. It falls as views are added
-_BALANCE = 0.5  # the power of its rarity that weights a part
-_UNBALANCE = 0.4  # how much of that is then taken out of the biases, or small parts would swell
-_GUESSED_VIEWS = 6  # that all the photos with no mask weigh as much as, at least
-_CORRECTED = 4.0  # the weight of a place that the model had wrong
-_NEAR, _MOST_COMPARED = 0.4, 8192  # a cosine, and the lessons' patches
-_STEPS = 60
+_SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "L": "R", "l": "r"}
+_OTHER_SIDE = _SIDES | {right: left for left, right in _SIDES.items()}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
-class Lessons(NamedTuple):
-    """The photos that have masks. Channels are the parts, and then the background."""
+class LabelledSet(NamedTuple):
+    """The photos that have masks. Their labels lie on a finer grid than their tokens."""
 
     tokens: Float[np.ndarray, "views grid grid width"]
-    shares: Float[
-        np.ndarray, "channels views finer finer"
-    ]  # They sum to under 1 where pixels are unlabelled.
+    labels: SoftLabels
 
 
-class Guesses(NamedTuple):
-    """What a model makes of the photos before it is taught."""
+class PseudoLabels(NamedTuple):
+    """What an earlier model predicts."""
 
-    of_lessons: Float[np.ndarray, "channels views finer finer"]
-    of_others: Float[np.ndarray, "channels rows"]
+    of_labelled: SoftLabels
+    of_unlabelled: RowLabels
 
 
-def fit(lessons: Lessons, others: Rows, guesses: Guesses | None = None) -> Linear:
-    """A multinomial logistic regression on the lessons, and on guesses for the other photos' patches.
+def fit_classifier(labelled: LabelledSet, unlabelled: Rows, earlier: PseudoLabels | None = None) -> Linear:
+    """Fits a multinomial logistic regression to the masks, and to pseudo-labels for the unlabelled patches.
 
-    An earlier model's guesses stand, except on patches like those that the lessons correct. Where there are
-    none, or the lessons correct nearly all, the regression trains on its own.
+    Args:
+      labelled: the photos with masks.
+      unlabelled: tokens of other photos.
+      earlier: an earlier model's predictions, which the masks correct. They stand, except on patches that
+        resemble a correction. Without them, or if the masks correct nearly everything, the regression
+        trains on its own pseudo-labels.
     """
-    mean, deviation, views = others.mean(axis=0), others.std(axis=0).mean(), len(lessons.tokens)
-    tokens, others = (lessons.tokens - mean) / deviation, (others - mean) / deviation
-    balance = (lessons.shares.mean(axis=(1, 2, 3)) + 1e-3) ** (0 if guesses else -_BALANCE)
-    shares, l2, is_new = lessons.shares * balance[:, None, None, None], _L2 / views, True
-    if guesses:
-        is_corrected = np.minimum(guesses.of_lessons, shares).sum(axis=0) < 0.4 * shares.sum(axis=0)
-        guessed = guesses.of_others * ~_resemble(others, tokens, is_corrected[:, ::FINER, ::FINER])
-        guessed *= max(_GUESSED_VIEWS / views, 0.5) * shares.sum() / max(guessed.sum(), 1)
-        is_new = is_corrected.sum() > 0.7 * shares[:-1].sum()
-        shares = shares * np.where(is_corrected, _CORRECTED, 1)
-        # So many guesses need little penalty. An outline keeps more, since colour will mend it.
-        slight = l2 / 10 if len(shares) == 2 else _L2 / 500
-        linear = _regression(Lessons(tokens, shares), slight, others, guessed, steps=2 * _STEPS)
+    chosen, views = settings.TEACHING, len(labelled.tokens)
+    mean, deviation = unlabelled.mean(axis=0), unlabelled.std(axis=0).mean()
+    tokens, unlabelled = (labelled.tokens - mean) / deviation, (unlabelled - mean) / deviation
+    l2 = chosen.l2 / views
+
+    if earlier is None:
+        class_weights = _rarity(labelled.labels)
+        weighted = LabelledSet(tokens, labelled.labels * class_weights[:, None, None, None])
+        linear = _regression(weighted, l2, chosen.steps)
+        self_trains = True
     else:
-        linear = _regression(Lessons(tokens, shares), l2)
-    if is_new:
-        guessed = softmax(2 * _logits(linear, others), axis=0) * balance[:, None]
-        guessed *= 0.5 * shares.sum() / guessed.sum()
-        linear = _regression(Lessons(tokens, shares), l2, others, guessed, linear, _STEPS // 2)
-    weights, biases = linear[:, :-1] / deviation, linear[:, -1] - _UNBALANCE * np.log(balance)
+        class_weights, labels = np.ones(len(labelled.labels), np.float32), labelled.labels
+        overlap = np.minimum(earlier.of_labelled, labels).sum(axis=0)
+        is_corrected = overlap < chosen.corrected_overlap * labels.sum(axis=0)
+        corrected_patches = is_corrected[:, :: chosen.upsampling, :: chosen.upsampling]
+        pseudo_labels = earlier.of_unlabelled * ~_resemble_corrections(unlabelled, tokens, corrected_patches)
+        weight = max(chosen.pseudo_label_views / views, chosen.pseudo_label_weight)
+        pseudo_labels *= weight * labels.sum() / max(pseudo_labels.sum(), 1)
+        weighted = LabelledSet(tokens, labels * np.where(is_corrected, chosen.correction_weight, 1))
+        slight_l2 = chosen.outline_l2_share * l2 if len(labels) == 2 else chosen.parts_l2
+        linear = _regression(weighted, slight_l2, 2 * chosen.steps, (unlabelled, pseudo_labels))
+        self_trains = is_corrected.sum() > chosen.mostly_corrected * labels[:-1].sum()
+
+    if self_trains:
+        logits = chosen.pseudo_label_sharpness * _logits(linear, unlabelled)
+        pseudo_labels = softmax(logits, axis=0) * class_weights[:, None]
+        pseudo_labels *= chosen.pseudo_label_weight * weighted.labels.sum() / pseudo_labels.sum()
+        linear = _regression(weighted, l2, chosen.steps // 2, (unlabelled, pseudo_labels), start=linear)
+
+    weights = linear[:, :-1] / deviation
+    biases = linear[:, -1] - chosen.rarity_refund * np.log(class_weights)
     return np.column_stack([weights, biases - weights @ mean]).astype(np.float32)
 
 
-def mirrored_parts(plain: Lessons, flipped: Lessons, names: Sequence[str]) -> Int[np.ndarray, " channels"]:
+def mirrored_parts(
+    plain: LabelledSet, flipped: LabelledSet, names: Sequence[str]
+) -> Int[np.ndarray, " channels"]:
     """What each channel becomes in a flipped photo, where a left wing is a right one.
 
     Names decide if they tell sides apart. Otherwise two parts trade places if each is taken for the other.
     """
-    places = np.arange(len(names) + 1)
-    if pairs := {
-        n: names.index(x) for n, name in enumerate(names) if (x := _other_side(name)) != name and x in names
-    }:
-        places[list(pairs)] = list(pairs.values())
-        return places
+    chosen, channels = settings.TEACHING, np.arange(len(names) + 1)
+    twins = [_WORD.sub(lambda word: _OTHER_SIDE.get(word[0], word[0]), name) for name in names]
+    by_name = np.array([names.index(x) if x in names else n for n, x in enumerate(twins)] + [len(names)])
+    if (by_name != channels).any():
+        return by_name
+
     mean, deviation = plain.tokens.mean(axis=(0, 1, 2)), plain.tokens.std()
-    rarity = (plain.shares.mean(axis=(1, 2, 3), keepdims=True) + 1e-3) ** -_BALANCE
-    linear = _regression(
-        Lessons((plain.tokens - mean) / deviation, plain.shares * rarity),
-        _L2 / len(plain.tokens),
-        steps=_STEPS // 2,
-    )
+    weighted = plain.labels * _rarity(plain.labels)[:, None, None, None]
+    standardised = LabelledSet((plain.tokens - mean) / deviation, weighted)
+    linear = _regression(standardised, chosen.l2 / len(plain.tokens), chosen.steps // 2)
     found = softmax(_logits(linear, (flipped.tokens - mean) / deviation), axis=0)
-    confusion = flipped.shares[..., ::FINER, ::FINER].reshape(len(places), -1) @ found.T
+    drawn = flipped.labels[..., :: chosen.upsampling, :: chosen.upsampling].reshape(len(channels), -1)
+    confusion = drawn @ found.T
     taken_for = np.append(confusion[:-1, :-1].argmax(axis=1), len(names))
-    return np.where((taken_for[taken_for] == places) & confusion.any(axis=1), taken_for, places)
+    is_mutual = (taken_for[taken_for] == channels) & confusion.any(axis=1)
+    return np.where(is_mutual, taken_for, channels)
 
 
-def _other_side(name: str) -> str:
-    sides = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "L": "R", "l": "r"}
-    sides |= {right: left for left, right in sides.items()}
-    return re.sub(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", lambda word: sides.get(word[0], word[0]), name)
+def _rarity(labels: SoftLabels) -> Float[np.ndarray, " channels"]:
+    return (labels.mean(axis=(1, 2, 3)) + 1e-3) ** -settings.TEACHING.rarity_power
 
 
-def _resemble(others: Rows, tokens: np.ndarray, is_corrected: np.ndarray) -> Bool[np.ndarray, " rows"]:
-    """Whether each row's nearest token is a corrected one, and near."""
-    step = -(-is_corrected.size // _MOST_COMPARED)
-    rows = others, tokens.reshape(is_corrected.size, -1)[::step]
-    first, second = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in rows)
+def _resemble_corrections(
+    unlabelled: Rows, tokens: np.ndarray, is_corrected: np.ndarray
+) -> Bool[np.ndarray, " rows"]:
+    """Whether each unlabelled row's nearest labelled token is a corrected one, and near."""
+    stride = math.ceil(is_corrected.size / settings.TEACHING.compared_patches)
+    compared = tokens.reshape(is_corrected.size, -1)[::stride]
+    first, second = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (unlabelled, compared))
     cosines = first @ second.T
-    return is_corrected.ravel()[::step][cosines.argmax(axis=1)] & (cosines.max(axis=1) > _NEAR)
+    is_near = cosines.max(axis=1) > settings.TEACHING.correction_cosine
+    return is_corrected.ravel()[::stride][cosines.argmax(axis=1)] & is_near
 
 
-def _logits(linear: Linear, tokens: np.ndarray) -> Float[np.ndarray, "channels rows"]:
+def _logits(linear: Linear, tokens: np.ndarray) -> RowLabels:
     return linear[:, :-1] @ tokens.reshape(-1, tokens.shape[-1]).T + linear[:, -1:]
 
 
 def _regression(
-    lessons: Lessons,
+    labelled: LabelledSet,
     l2: float,
-    others: Rows | None = None,
-    guessed: Float[np.ndarray, "channels rows"] | None = None,
+    steps: int,
+    pseudo_labelled: tuple[Rows, RowLabels] | None = None,
     start: Linear | None = None,
-    steps: int = _STEPS,
 ) -> Linear:
-    """Minimises the cross-entropy by L-BFGS. The lessons' logits are enlarged, as a prediction's are."""
+    """Minimises the cross-entropy by L-BFGS. The labelled logits are enlarged, as a prediction's are."""
     from scipy.optimize import minimize
 
-    (_, grid, _, width), channels = lessons.tokens.shape, len(lessons.shares)
-    tokens, enlarging = lessons.tokens.reshape(-1, width), resampling.bilinear(grid, FINER * grid)
-    others, guessed = (
-        (tokens[:0], np.zeros((channels, 0))) if others is None or guessed is None else (others, guessed)
-    )
-    total = lessons.shares.sum() + guessed.sum()
-    shares, guessed = ((x / total).astype(np.float32) for x in (lessons.shares, guessed))
+    channels, (_, grid, _, width) = len(labelled.labels), labelled.tokens.shape
+    tokens = labelled.tokens.reshape(-1, width)
+    enlarging = resampling.bilinear(grid, labelled.labels.shape[-1])
+    unlabelled, pseudo_labels = pseudo_labelled or (tokens[:0], np.zeros((channels, 0)))
+    total = labelled.labels.sum() + pseudo_labels.sum()
+    labels = (labelled.labels / total).astype(np.float32)
+    pseudo_labels = (pseudo_labels / total).astype(np.float32)
     scales = np.append(np.ones(width), 5)  # so that the biases converge as fast as the weights
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         linear = (flat.reshape(channels, -1) * scales).astype(np.float32)
         coarse = _logits(linear, tokens).reshape(channels, -1, grid, grid)
-        taught, errors = _cross_entropy(enlarging @ coarse @ enlarging.T, shares)
-        errors = (enlarging.T @ errors @ enlarging).reshape(channels, -1)
-        untaught, other_errors = _cross_entropy(_logits(linear, others), guessed)
-        slopes = errors @ tokens + other_errors @ others + 2 * l2 * linear[:, :-1]
-        gradient = np.column_stack([slopes, errors.sum(axis=1) + other_errors.sum(axis=1)]) * scales
-        return taught + untaught + l2 * float(np.sum(linear[:, :-1] ** 2)), gradient.ravel()
+        mask_loss, fine_errors = _cross_entropy(enlarging @ coarse @ enlarging.T, labels)
+        errors = (enlarging.T @ fine_errors @ enlarging).reshape(channels, -1)
+        pseudo_loss, pseudo_errors = _cross_entropy(_logits(linear, unlabelled), pseudo_labels)
+        by_weight = errors @ tokens + pseudo_errors @ unlabelled + 2 * l2 * linear[:, :-1]
+        by_bias = errors.sum(axis=1) + pseudo_errors.sum(axis=1)
+        loss = mask_loss + pseudo_loss + l2 * float(np.sum(linear[:, :-1] ** 2))
+        return loss, (np.column_stack([by_weight, by_bias]) * scales).ravel()
 
     first = np.zeros((channels, width + 1)) if start is None else start / scales
     best = minimize(loss_and_gradient, first.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": steps})
@@ -147,9 +164,6 @@ def _regression(
 
 
 def _cross_entropy(logits: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
-    """The loss against weighted targets, with channels first, and its gradient."""
-    logits = logits - logits.max(axis=0)
-    totals, weights = (odds := np.exp(logits)).sum(axis=0), targets.sum(axis=0)
-    return float(np.vdot(weights, np.log(totals)) - np.vdot(targets, logits)), odds * (
-        weights / totals
-    ) - targets
+    """The loss against weighted targets, with channels first, and its gradient by the logits."""
+    logs = log_softmax(logits, axis=0)
+    return -float(np.vdot(targets, logs)), np.exp(logs) * targets.sum(axis=0) - targets

@@ -1,1 +1,1 @@
-"""Forward passes without gradients: the feature cache, prediction and evaluation."""
+"""What is built on the runner's results: predictions, scores and exports."""

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from PIL import Image
 
 from pdisco_jax.methods.head import contributions_of
-from pdisco_jax.metrics.trust import Trust
+from pdisco_jax.pipeline.calibration import Calibration
 from pdisco_jax.report import overlays
 from pdisco_jax.report.overlays import PICTURED
 from pdisco_jax.runtime.errors import UserError
@@ -21,7 +21,6 @@ class Prediction:
     class_names: tuple[str, ...]
     part_names: tuple[str, ...]
     part_maps: Float[np.ndarray, "images grid grid channels"]  # over `boxes`; the background is last
-    _part_logits: Float[np.ndarray, "images parts classes"] | None
     concepts: Float[np.ndarray, "images concepts"]  # probabilities, for the model's `concept_names`
     boxes: Float[np.ndarray, "images 4"]  # left, top, right and bottom, in the upright photo's pixels
     embeddings: Float[np.ndarray, "images parts width"]  # unit mean tokens; NaN where a part does not show
@@ -29,8 +28,9 @@ class Prediction:
     masks: list[Image.Image] | None  # of each whole photo, at its own size, if they were asked for
     pixels: Int[np.ndarray, "images parts"] | None  # in those masks
     colours: Float[np.ndarray, "images parts 3"] | None  # their means, in sRGB from 0 to 255
-    _trust: Trust
-    _tiles: list[Image.Image]  # the first few crops, for `picture`
+    _part_logits: Float[np.ndarray, "images parts classes"] | None
+    _calibration: Calibration
+    _tiles: list[overlays.Tile]  # the first few crops, for `picture`
 
     @property
     def part_logits(self) -> Float[np.ndarray, "images parts classes"]:
@@ -50,7 +50,7 @@ class Prediction:
 
     @property
     def probabilities(self) -> Float[np.ndarray, "images classes"]:
-        return self._trust.probabilities(self.logits)
+        return self._calibration.probabilities(self.logits)
 
     @property
     def labels(self) -> list[str]:
@@ -65,7 +65,7 @@ class Prediction:
 
     def picture(self) -> Image.Image:
         """The first eight images above their parts. A notebook shows this."""
-        return overlays.contact_sheet(self._tiles, self.part_maps[:PICTURED], self.part_names)
+        return overlays.contact_sheet(self._tiles, self.part_names)
 
     def __len__(self) -> int:
         return len(self.part_maps)
@@ -74,7 +74,9 @@ class Prediction:
         if self._part_logits is None:
             return f"Prediction(the parts of {len(self)} images)"
         shown = [f"{x} {row.max():.0%}" for x, row in zip(self.labels, self.probabilities, strict=True)]
-        return f"Prediction({', '.join(shown[:PICTURED] + ['...'] * (len(self) > PICTURED))})"
+        if len(shown) > PICTURED:
+            shown[PICTURED:] = ["..."]
+        return f"Prediction({', '.join(shown)})"
 
     def _repr_png_(self) -> bytes | None:
         return overlays.encoded(self.picture(), "PNG") if len(self) else None

@@ -1,1 +1,1 @@
-"""From part maps to pixel masks. Predictions, reports and scores all get theirs here."""
+"""From tokens to objects' boxes, and from part maps to the pixels of a mask."""

@@ -8,8 +8,6 @@ from PIL import Image
 
 from pdisco_jax.data.images.colours import from_cielab, to_cielab
 from pdisco_jax.masks.pixels import fitted
-from pdisco_jax.masks.regions import Crop
-from pdisco_jax.masks.windows import Windows
 
 _SAMPLED = 512  # pixels along the longer side of the object, for centroids and colours
 
@@ -22,23 +20,23 @@ class Measures(NamedTuple):
     colours: Float[np.ndarray, "parts 3"]  # in sRGB, from 0 to 255
 
 
-def measured(windows: Windows | Crop, maps: np.ndarray) -> tuple[Image.Image, Measures]:
-    """A photo's mask, and what is measured in it."""
-    mask = windows.mask(maps, photo := windows.photo.decode())
-    return mask, measure(mask, photo, maps.shape[-1] - 1)
+def measure(mask: Image.Image, photo: Image.Image, num_parts: int) -> Measures:
+    """Measures the parts of a mask in its photo, which has the same size.
 
-
-def measure(mask: Image.Image, photo: Image.Image, parts: int) -> Measures:
-    """Colours are averaged in CIELAB, where a few stray bright pixels do not lighten a dark part much."""
+    Colours are averaged in CIELAB, where a few stray bright pixels do not lighten a dark part much.
+    """
     left, top, right, bottom = box = mask.getbbox() or (0, 0, 1, 1)
     size = fitted((right - left, bottom - top), _SAMPLED)
     # Picked and not blended, which would average in sRGB.
-    numbers, colours = (np.asarray(x.resize(size, Image.Resampling.NEAREST, box)) for x in (mask, photo))
+    numbers = np.asarray(mask.resize(size, Image.Resampling.NEAREST, box))
+    colours = np.asarray(photo.resize(size, Image.Resampling.NEAREST, box))
     rows, columns = np.nonzero(numbers)
-    part = numbers[rows, columns].astype(int) - 1
-    x, y = left + (columns + 0.5) * (right - left) / size[0], top + (rows + 0.5) * (bottom - top) / size[1]
-    sums = [np.bincount(part, values, parts) for values in (x, y, *to_cielab(colours[rows, columns]).T)]
-    counts = np.bincount(part, minlength=parts)
+    parts = numbers[rows, columns].astype(int) - 1
+    x = left + (columns + 0.5) * (right - left) / size[0]
+    y = top + (rows + 0.5) * (bottom - top) / size[1]
+
+    sums = [np.bincount(parts, values, num_parts) for values in (x, y, *to_cielab(colours[rows, columns]).T)]
+    counts = np.bincount(parts, minlength=num_parts)
     means = np.column_stack(sums) / np.where(counts, counts, np.nan)[:, None]
-    pixels = np.array(mask.crop(box).histogram()[1 : parts + 1])
+    pixels = np.array(mask.crop(box).histogram()[1 : num_parts + 1])
     return Measures(pixels, means[:, :2], from_cielab(means[:, 2:]))

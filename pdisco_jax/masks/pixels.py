@@ -1,79 +1,95 @@
-"""Gives each pixel its part: 0 is the background, and the parts count from 1."""
-
-from typing import Any
+"""The one rule that gives each pixel its part: 0 is the background, and the parts count from 1."""
 
 import jax
 import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
+from pdisco_jax.data.crops import Size
 from pdisco_jax.data.images.colours import part_colours
+from pdisco_jax.masks.upsampling import Box, upsample_foreground
 from pdisco_jax.runtime import resampling
+from pdisco_jax.runtime.resampling import AnyArray
 
-FINEST = 1024  # pixels on the longer side. Maps hold no finer detail.
-_MAX_SHOWN = 1280
+_FINEST = 1024  # pixels along the longer side. Maps hold no finer detail between parts
 
 
-def label_pixels(maps: Any, size: tuple[int, int], align_corners: bool = False) -> Any:
-    """Masks of this width and height, from NumPy or JAX maps of shape [..., rows, columns, K + 1]."""
-    arrays, (*_, rows, columns, channels) = maps.__array_namespace__(), maps.shape
+def assign_parts(maps: AnyArray, is_refined: bool, foreground: AnyArray | None = None) -> AnyArray:
+    """The rule itself: a pixel of the foreground takes its likeliest part, and the first wins a tie.
+
+    A refiner decides the foreground apart from the parts, so there it is wherever the background is under a
+    half. A head's own background competes with each part, as in the papers.
+
+    Args:
+      maps: `[..., K + 1, rows, columns]`, with the background last.
+      is_refined: whether a refiner made them.
+      foreground: the refiner's foreground, if it is known more finely than the maps hold it.
+
+    Returns:
+      A uint8 mask of `[..., rows, columns]`.
+    """
+    parts, background = maps[..., :-1, :, :], maps[..., -1, :, :]
+    likeliest = parts.max(axis=-3)
+    if foreground is None:
+        foreground = background < 0.5 if is_refined else background <= likeliest
+    if isinstance(
+        parts, np.ndarray
+    ):  # Two maxima over a leading axis are several times faster than an argmax.
+        count = parts.shape[-3]
+        ranks = np.arange(count, 0, -1, dtype=np.uint8)[:, None, None]
+        numbers = np.uint8(count + 1) - ((parts == likeliest[..., None, :, :]) * ranks).max(axis=-3)
+        return numbers * foreground
+    return jax.numpy.where(foreground, parts.argmax(axis=-3) + 1, 0).astype(np.uint8)
+
+
+def label_pixels(
+    maps: AnyArray, size: Size, is_refined: bool = False, align_corners: bool = False
+) -> AnyArray:
+    """Masks of this width and height, from maps of `[..., rows, columns, K + 1]`."""
+    rows, columns = maps.shape[-3:-1]
     down = resampling.bilinear(rows, size[1], align_corners)
     across = resampling.bilinear(columns, size[0], align_corners)
     with jax.default_matmul_precision("highest"):
-        strengths = down @ arrays.moveaxis(maps, -1, -3) @ across.T
-    # In NumPy, two maxima over a leading axis are several times faster than an argmax. The first wins a tie.
-    ranks = np.arange(channels - 1, -1, -1, dtype=np.uint8)[:, None, None]
-    best = ((strengths == strengths.max(axis=-3, keepdims=True)) * ranks).max(axis=-3)
-    return (best > 0) * (np.uint8(channels - 1) - best + 1)
+        enlarged = down @ maps.__array_namespace__().moveaxis(maps, -1, -3) @ across.T
+    return assign_parts(enlarged, is_refined)
 
 
-def photo_mask(maps: Float[np.ndarray, "rows columns channels"], size: tuple[int, int]) -> Image.Image:
-    """An indexed image, in the parts' colours, of this width and height."""
-    return coloured(numbered(maps, size), maps.shape[-1] - 1)
+def draw_parts(
+    mask: Image.Image,
+    maps: Float[np.ndarray, "rows columns channels"],
+    is_refined: bool,
+    photo: Image.Image,
+    box: Box,
+) -> None:
+    """Draws one object's parts into a photo's mask.
 
-
-def numbered(maps: Float[np.ndarray, "rows columns channels"], size: tuple[int, int]) -> Image.Image:
+    Args:
+      mask: of the photo's size. It is changed in place.
+      maps: the object's parts, and then the background.
+      is_refined: whether a refiner made the maps. The outline then follows the photo's own edges.
+      photo: in RGB.
+      box: what the maps cover.
+    """
+    size = box[2] - box[0], box[3] - box[1]
+    foreground = None
+    if is_refined:
+        foreground = upsample_foreground(1 - maps[..., -1], photo, box)
+        maps = maps * (np.arange(maps.shape[-1]) < maps.shape[-1] - 1)  # Every pixel then gets a part.
     # Only the parts that win somewhere are enlarged, so the cost does not grow with K.
-    shown = np.union1d(maps.argmax(-1), maps.shape[-1] - 1)
-    among_shown = label_pixels(maps[..., shown], fitted(size, FINEST))
-    numbers = np.append(0, shown[:-1] + 1).astype(np.uint8)[among_shown]
-    return Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST)
-
-
-def label_places(mask: Image.Image) -> dict[int, tuple[float, float]]:
-    """Where to write each part's number: at its point furthest from any edge, as shares of the size."""
-    small = np.asarray(mask.resize(fitted(mask.size, 80), Image.Resampling.NEAREST))
-    padded = np.pad(small, 1)
-    is_alike = np.all(small == np.array(_neighbours(padded)), axis=0) & (small > 0)
-    depths, inner = np.ones(small.shape, int), np.pad(is_alike, 1)
-    while inner.any():  # Erodes by hand, since SciPy takes longer to import than a photo to predict.
-        depths += inner[1:-1, 1:-1]
-        inner[1:-1, 1:-1] &= np.all(_neighbours(inner), axis=0)
-    deepest = {
-        x: divmod(int(np.argmax(depths * (small == x))), small.shape[1])
-        for x in np.unique(small).tolist()
-        if x
-    }
-    return {
-        x: ((column + 0.5) / small.shape[1], (row + 0.5) / len(small)) for x, (row, column) in deepest.items()
-    }
-
-
-def _neighbours(padded: np.ndarray) -> list[np.ndarray]:
-    return [padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]]
+    channels = np.union1d(maps.argmax(axis=-1), maps.shape[-1] - 1)
+    if len(channels) > 1:
+        labels = label_pixels(maps[..., channels], fitted(size, _FINEST), is_refined)
+        numbers = np.append(0, channels[:-1] + 1).astype(np.uint8)[labels]
+        mask.paste(Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST), box[:2], foreground)
 
 
 def coloured(mask: Image.Image, num_parts: int) -> Image.Image:
+    """The mask as an indexed image in the parts' colours."""
     mask.putpalette(bytes(3) + part_colours(num_parts).tobytes())
     return mask
 
 
-def for_overlays(image: Image.Image) -> Image.Image:
-    """The image, small enough for many to wait in a queue."""
-    return image.resize(fitted(image.size, _MAX_SHOWN), Image.Resampling.BILINEAR, reducing_gap=2)
-
-
-def fitted(size: tuple[int, int], longest: int) -> tuple[int, int]:
+def fitted(size: Size, longest: int) -> Size:
     """The size, shrunk if its longer side exceeds `longest`."""
     scale = min(longest / max(size), 1)
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)

@@ -21,7 +21,7 @@ from pdisco_jax.data.views import UNNORMALISED, Normalisation, View
 from pdisco_jax.discovery.sample import Sample
 from pdisco_jax.methods.head import Head, Outputs
 from pdisco_jax.methods.network import Inputs, Network
-from pdisco_jax.runtime.errors import UPGRADING, UserError
+from pdisco_jax.runtime.errors import UserError
 
 Scalar = Float[Array, ""]
 Reasons = Iterator[tuple[str, str]]  # a setting's key, and why it can change nothing
@@ -29,7 +29,6 @@ Sampler = Callable[[], Sample] | None
 
 BUFFERS = "buffers"  # the group of parameters that change, but not by gradients
 
-_REMOVED_HOOKS = {"head_group", "head_settings", "random_start", "clustered_start", "extras", "has_l2"}
 _TRAINING_KEYS = (
     r"optimizer|loss|data\.(aug|bright|passes|repeat|cached_views)|train\.(epochs|batch|group|label)"
 )
@@ -42,6 +41,7 @@ class Task:
     class_names: Sequence[str] = ()  # empty with no labels
     read_concepts: Callable[[], Concepts] = dict
     backbones: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
+    dropped_parts: tuple[int, ...] = ()  # the head's parts, from 0, that `pdisco edit` made background
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +90,6 @@ class Method:
     l2_groups: ClassVar[tuple[str, ...] | None] = None  # that `optimizer.l2` acts on; None is all
 
     def __init_subclass__(cls) -> None:
-        if removed := _REMOVED_HOOKS & vars(cls).keys():
-            raise UserError(f"{cls.__name__} defines {min(removed)}, which nothing calls. {UPGRADING}")
         registry.register(cls)
 
     def __init__(self, config: ConfigDict, spec: Spec, task: Task) -> None:
@@ -101,13 +99,7 @@ class Method:
             raise UserError(f"{config.method} needs a grid of {self.smallest_grid}. Raise data.image_size.")
         self.config, self.task = config, task
         normalisation = Normalisation(spec.mean, spec.std) if config.data.normalise else UNNORMALISED
-        self.network = Network(
-            spec.module(Compute()),
-            self.make_head(),
-            normalisation,
-            config.data.framing,
-            config.model.second_look,
-        )
+        self.network = Network(spec.module(Compute()), self.make_head(), normalisation, config.data.framing)
 
     @classmethod
     def check(cls, config: ConfigDict) -> None:
@@ -188,7 +180,7 @@ class Method:
         (scope, top, *_), network = name.split("/"), self.network
         if scope == "backbone" and network.backbone.spec.is_trained(name, self.config.model.backbone_mode):
             return BUFFERS if network.backbone.spec.is_buffer(name) else "backbone"
-        if scope in ("backbone", "foreground", *self.task.backbones):
+        if scope in ("backbone", *self.task.backbones):
             return None
         is_learnt = scope == "head" and network.collection_of(name) == "params"
         return network.head.rate_groups.get(top, "classifier") if is_learnt else BUFFERS

@@ -1,7 +1,7 @@
 """What every method's head takes and gives."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pdisco_jax.runtime import resampling
+from pdisco_jax.runtime.resampling import AnyArray
 
 # A TPU's default would round a head's matmuls to bfloat16.
 FULL = jax.lax.Precision.HIGHEST
@@ -22,25 +23,24 @@ class Summary(NamedTuple):
 
     parts: Float[Array, "batch parts width"]
     object: Float[Array, "batch width"]
-    doubt: Float[Array, " batch"]  # the undecided area, as a share of the object's
+    uncertainty: Float[Array, " batch"]  # the undecided area, as a share of the object's
 
 
 class Outputs(NamedTuple):
     maps: Maps  # K parts, then the background. They sum to 1
     embeddings: Embeddings
-    part_logits: Any = None  # [batch, parts, classes], or None with no classifier
-    logits: Any = None  # the mean of those over the parts
+    part_logits: Float[Array, "batch parts classes"] | None = None  # None with no classifier
+    logits: Float[Array, "batch classes"] | None = None  # the mean of those over the parts
     activations: Float[Array, "batch grid grid parts"] | None = None  # of one class's own prototypes
     concepts: Float[Array, "batch concepts"] | None = None  # logits
     concept_scores: Float[Array, "batch concepts"] | None = None  # what each adds to that class's logit
-    summary: Any = None  # a `Summary`, which the network adds outside training
+    summary: Summary | None = None  # which a model adds outside training
 
     @property
     def contributions(self) -> Float[Array, "batch parts classes"]:
+        """Each part's share of the logits. It needs a classifier."""
+        assert self.part_logits is not None
         return contributions_of(self.part_logits)
-
-    def of_image(self, index: int) -> "Outputs":
-        return jax.tree.map(lambda x: x[index], self)
 
 
 class Head(nn.Module):
@@ -74,7 +74,7 @@ class Head(nn.Module):
         return resampling.enlarge(scores, side) if self.enlargement > 1 else scores
 
 
-def contributions_of(part_logits: Any) -> Any:
+def contributions_of(part_logits: AnyArray) -> AnyArray:
     """Each part's share of the logits, such that the shares sum to them."""
     return part_logits / part_logits.shape[-2]
 

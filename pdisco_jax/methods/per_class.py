@@ -1,7 +1,7 @@
 """What the methods share in which each class has its own K prototypes."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -68,11 +68,12 @@ class Match(NamedTuple):
     embedding: Float[np.ndarray, " width"]
 
 
-def nearest_patches(images: Iterable[tuple[int, Any]]) -> dict[tuple[int, int], Match]:
+def nearest_patches(images: Iterable[tuple[int, Outputs]]) -> dict[tuple[int, int], Match]:
     """Each prototype's best match, by class and part, from each image's label and that class's outputs."""
     nearest: dict[tuple[int, int], Match] = {}
     for index, (label, outputs) in enumerate(images):
-        for part, activation in enumerate(np.moveaxis(outputs.activations, -1, 0)):
+        assert outputs.activations is not None
+        for part, activation in enumerate(np.moveaxis(np.asarray(outputs.activations), -1, 0)):
             if (label, part) not in nearest or activation.max() > nearest[label, part].activation.max():
                 nearest[label, part] = Match(index, activation.copy(), np.array(outputs.embeddings[part]))
     return nearest

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from pdisco_jax.data.views import IMAGENET_STD, Normalisation
 from pdisco_jax.methods.per_class import COVERED
-from pdisco_jax.metrics.agreement import Keypoints, Valid
+from pdisco_jax.metrics.agreement import Keypoints
 from pdisco_jax.metrics.state import Scores, State
 from pdisco_jax.runtime import resampling
 
@@ -80,12 +80,12 @@ class Distinctiveness(State):
     apart: Average
 
     @classmethod
-    def of(cls, activations: Activations, valid: Valid) -> Self:
+    def of(cls, activations: Activations) -> Self:
         peaks = _peaks(halved := _halved(activations), resampling.bilinear(halved.shape[1], SIDE))
         first, second = np.triu_indices(peaks.shape[1], 1)
         shared = jnp.maximum(2 * REACH - jnp.abs(peaks[:, first] - peaks[:, second]), 0).prod(axis=-1)
         overlaps = shared / (2 * (2 * REACH) ** 2 - shared)
-        return cls(Average.from_model_output(100 * (1 - overlaps.mean(axis=1)), mask=valid))
+        return cls(Average.from_model_output(100 * (1 - overlaps.mean(axis=1))))
 
     def compute(self) -> Scores:
         return {"distinctiveness": float(self.apart.compute())}
@@ -97,12 +97,12 @@ class Comprehensiveness(State):
     overlap: Average
 
     @classmethod
-    def of(cls, activations: Activations, masks: Bool[Array, "batch size size"], valid: Valid) -> Self:
+    def of(cls, activations: Activations, masks: Bool[Array, "batch size size"]) -> Self:
         enlarged = resampling.enlarge(_halved(activations), masks.shape[1])
         low, high = (extreme(enlarged, axis=(1, 2), keepdims=True) for extreme in (jnp.min, jnp.max))
         covered = ((enlarged - low >= COVERED * (high - low)) & (high - low > 1e-6)).any(axis=-1)
         both, either = (covered & masks).sum(axis=(1, 2)), (covered | masks).sum(axis=(1, 2))
-        return cls(Average.from_model_output(100 * both / jnp.maximum(either, 1), mask=valid))
+        return cls(Average.from_model_output(100 * both / jnp.maximum(either, 1)))
 
     def compute(self) -> Scores:
         return {"comprehensiveness": float(self.overlap.compute())}

@@ -11,7 +11,6 @@ from pdisco_jax.metrics.state import Scores, State
 Maps = Float[Array, "batch grid grid channels"]
 Masks = Int[Array, "batch size size"]  # 0 is the background, and the parts count from 1
 Keypoints = Float[Array, "batch points 3"]
-Valid = Bool[Array, " batch"]
 
 
 class Agreement(State):
@@ -20,16 +19,16 @@ class Agreement(State):
     counts: Int[Array, "annotated found"]
 
     @classmethod
-    def at_keypoints(cls, found: Masks, keypoints: Keypoints, parts: int, valid: Valid) -> Self:
+    def at_keypoints(cls, found: Masks, keypoints: Keypoints, parts: int) -> Self:
         x, y = jnp.unstack(keypoints[..., :2].astype(jnp.int32).clip(0, found.shape[1] - 1), axis=-1)
         at_points, points = found[jnp.arange(len(found))[:, None], y, x], x.shape[1]
         visible = jnp.where(keypoints[..., 2] > 0, jnp.arange(points), -1)
-        return cls(count_pairs(visible, at_points, valid, points, parts + 1))
+        return cls(count_pairs(visible, at_points, points, parts + 1))
 
     @classmethod
-    def on_masks(cls, found: Masks, labels: Masks, parts: int, categories: int, valid: Valid) -> Self:
+    def on_masks(cls, found: Masks, labels: Masks, parts: int, categories: int) -> Self:
         """The agreement over every pixel, the background's too."""
-        return cls(count_pairs(labels, found, valid, categories, parts + 1))
+        return cls(count_pairs(labels, found, categories, parts + 1))
 
     def compute(self) -> Scores:
         counts = np.asarray(self.counts)
@@ -42,8 +41,8 @@ class ForegroundIoU(State):
     counts: Int[Array, "2 2"]  # annotated by found, with the background first
 
     @classmethod
-    def of(cls, found: Masks, masks: Bool[Array, "batch size size"], valid: Valid) -> Self:
-        return cls(count_pairs(masks, found > 0, valid, 2, 2))
+    def of(cls, found: Masks, masks: Bool[Array, "batch size size"]) -> Self:
+        return cls(count_pairs(masks, found > 0, 2, 2))
 
     def compute(self) -> Scores:
         counts = np.asarray(self.counts)
@@ -53,15 +52,13 @@ class ForegroundIoU(State):
         return {name: float(100 * both[side] / either[side]) for name, side in names.items() if either[side]}
 
 
-def count_pairs(
-    annotated: Array, found: Array, valid: Valid, rows: int, columns: int
-) -> Int[Array, "rows columns"]:
+def count_pairs(annotated: Array, found: Array, rows: int, columns: int) -> Int[Array, "rows columns"]:
     """Counts by a matmul of one-hot codes, which accelerators do far faster than a scatter."""
-    first = annotated.reshape(len(valid), -1, 1) == jnp.arange(rows)
-    second = found.reshape(len(valid), -1, 1) == jnp.arange(columns)
+    first = annotated.reshape(len(found), -1, 1) == jnp.arange(rows)
+    second = found.reshape(len(found), -1, 1) == jnp.arange(columns)
     # Exact: the codes are 0 or 1, and float32 sums count up to 2^24, which is more than an image has pixels.
     tables = jnp.einsum("bnr,bnc->brc", first.astype(jnp.float32), second.astype(jnp.float32))
-    return (tables.astype(jnp.int32) * valid[:, None, None]).sum(axis=0)
+    return tables.astype(jnp.int32).sum(axis=0)
 
 
 def _nmi(counts: np.ndarray) -> float:

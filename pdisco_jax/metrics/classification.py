@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from clu.metrics import Average
 from jaxtyping import Array, Float, Int
 
-from pdisco_jax.metrics.agreement import Valid
 from pdisco_jax.metrics.state import Scores, State
 
 
@@ -18,13 +17,13 @@ class Accuracy(State):
     seen_by_class: Int[Array, " classes"]
 
     @classmethod
-    def of(cls, logits: Float[Array, "batch classes"], labels: Int[Array, " batch"], valid: Valid) -> Self:
+    def of(cls, logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> Self:
         classes = logits.shape[-1]
         hits = jax.lax.top_k(logits, min(5, classes))[1] == labels[:, None]
-        is_class = (labels[:, None] == jnp.arange(classes)) & valid[:, None]
+        is_class = labels[:, None] == jnp.arange(classes)
         return cls(
-            top1=Average.from_model_output(100.0 * hits[:, 0], mask=valid),
-            top5=Average.from_model_output(100.0 * hits.any(axis=1), mask=valid),
+            top1=Average.from_model_output(100.0 * hits[:, 0]),
+            top5=Average.from_model_output(100.0 * hits.any(axis=1)),
             right_by_class=(is_class & hits[:, :1]).sum(axis=0),
             seen_by_class=is_class.sum(axis=0),
         )
@@ -40,8 +39,8 @@ class ConceptAccuracy(State):
     right: Average
 
     @classmethod
-    def of(cls, logits: Float[Array, "batch concepts"], present: Array, valid: Valid) -> Self:
-        return cls(Average.from_model_output(100 * ((logits > 0) == present).mean(axis=1), mask=valid))
+    def of(cls, logits: Float[Array, "batch concepts"], present: Array) -> Self:
+        return cls(Average.from_model_output(100 * ((logits > 0) == present).mean(axis=1)))
 
     def compute(self) -> Scores:
         return {"concept_accuracy": float(self.right.compute())}

@@ -5,7 +5,7 @@ from typing import Self
 from clu.metrics import Average
 from jax.scipy.special import entr
 
-from pdisco_jax.metrics.agreement import Maps, Valid
+from pdisco_jax.metrics.agreement import Maps
 from pdisco_jax.metrics.state import Scores, State
 
 
@@ -13,8 +13,8 @@ class MapEntropy(State):
     nats: Average
 
     @classmethod
-    def of(cls, maps: Maps, valid: Valid) -> Self:
-        return cls(Average.from_model_output(entr(maps).sum(axis=-1).mean(axis=(1, 2)), mask=valid))
+    def of(cls, maps: Maps) -> Self:
+        return cls(Average.from_model_output(entr(maps).sum(axis=-1).mean(axis=(1, 2))))
 
     def compute(self) -> Scores:
         return {"map_entropy": float(self.nats.compute())}

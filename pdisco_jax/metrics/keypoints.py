@@ -2,12 +2,11 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from pdisco_jax.metrics.agreement import Keypoints, Maps, Valid
+from pdisco_jax.metrics.agreement import Keypoints, Maps
 from pdisco_jax.metrics.state import Scores, State
 
 
@@ -20,9 +19,7 @@ class Landmarks(State):
     visible: Bool[Array, "images points"]
 
     @classmethod
-    def of(
-        cls, maps: Maps, keypoints: Keypoints, boxes: Float[Array, "batch 4"], size: int, valid: Valid
-    ) -> Self:
+    def of(cls, maps: Maps, keypoints: Keypoints, boxes: Float[Array, "batch 4"], size: int) -> Self:
         parts, grid = maps[..., :-1], maps.shape[1]
         pixel = jnp.arange(grid)[:, None] * size / grid
         moments = jnp.stack([(parts.sum(axis) * pixel).sum(1) for axis in (1, 2)], axis=-1)
@@ -32,11 +29,8 @@ class Landmarks(State):
             centroids=(centroids - corner) / extent,
             active=parts.max(axis=(1, 2)) > 0.5,
             keypoints=(keypoints[..., :2] - corner) / extent,
-            visible=(keypoints[..., 2] > 0) & valid[:, None],
+            visible=keypoints[..., 2] > 0,
         )
-
-    def merge(self, other: Self) -> Self:
-        return jax.tree.map(lambda *both: np.concatenate(both), self, other)
 
     def error(self, train: Self) -> Scores:
         """The mean distance to this split's visible keypoints, with one fit on `train` for each."""

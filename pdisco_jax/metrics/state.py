@@ -1,6 +1,6 @@
-"""A metric is a small state: made from one batch on the devices, then merged and computed on the host."""
+"""A metric is a small state: made from some images on the devices, then merged and computed on the host."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 
 Scores = dict[str, float]
+Metrics = dict[str, Any]  # as in metrics.json: scores, and the counts and settings behind them
 GROUPS = 10  # that images are dealt into, for the scores' standard errors
 
 
@@ -19,13 +20,10 @@ class State(struct.PyTreeNode):
         raise NotImplementedError
 
 
-def total(batches: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """Merges each batch's named states in 64 bits."""
-    merged: dict[str, Any] = {}
-    for states in batches:
-        for name, state in jax.tree.map(_widen, jax.device_get(states)).items():
-            merged[name] = merged[name].merge(state) if name in merged else state
-    return merged
+def add_states(totals: dict[str, State], states: Mapping[str, State]) -> None:
+    """Adds named states to the totals of those names, in place and in 64 bits."""
+    for name, state in jax.tree.map(_widen, dict(states)).items():
+        totals[name] = totals[name].merge(state) if name in totals else state
 
 
 def jackknife(without: Callable[[int], Scores], images: int) -> Scores:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -11,8 +11,9 @@ from PIL import Image, ImageDraw
 from pdisco_jax.data.images.colours import part_colours
 from pdisco_jax.methods.head import Head, Outputs
 from pdisco_jax.metrics.activations import REACH, SIDE, peak_of
+from pdisco_jax.pipeline.exemplars import THUMBNAIL, Exemplars
+from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.report.overlays import INK, font
-from pdisco_jax.weights.exemplars import THUMBNAIL, Exemplars
 
 _CONCEPTS = 5
 _GAP, _LINE = 6, 22
@@ -31,10 +32,8 @@ class Evidence(NamedTuple):
 
 def rivalry(outputs: Outputs, truth: int | None) -> tuple[int, Float[np.ndarray, " parts"]]:
     """One image's rival class, and how much each part adds to the predicted class's lead over it."""
-    order, contributions = (
-        np.argsort(-np.asarray(outputs.logits), kind="stable"),
-        np.asarray(outputs.contributions),
-    )
+    order = np.argsort(-np.asarray(outputs.logits), kind="stable")
+    contributions = np.asarray(outputs.contributions)
     best, second = int(order[0]), int(order[:2][-1])
     rival = second if truth is None or truth == best else truth
     return rival, contributions[:, best] - contributions[:, rival]
@@ -47,9 +46,14 @@ class Explainer:
     class_names: Sequence[str]
     exemplars: Exemplars = dataclasses.field(default_factory=dict)
 
+    @classmethod
+    def of(cls, model: PartModel) -> Self:
+        class_names = model.class_names or model.names_for(())
+        return cls(model.network.head, model.part_names, class_names, model.exemplars or {})
+
     def evidence(self, outputs: Outputs, truth: int | None = None) -> Evidence | None:
         """The evidence in one image's outputs, if the head has prototypes."""
-        if outputs.activations is None:
+        if outputs.activations is None or outputs.logits is None:
             return None
         label, concepts = int(outputs.logits.argmax()), {}
         if outputs.concepts is not None:
@@ -62,7 +66,9 @@ class Explainer:
     def picture(self, view: Image.Image, evidence: Evidence) -> Image.Image:
         """A row for each prototype: its training patch, that patch's image, its activation, its score."""
         view, step = view.resize((THUMBNAIL,) * 2, Image.Resampling.BILINEAR), THUMBNAIL + _GAP
-        headings = ["Prototype", "Its training image"] * bool(self.exemplars) + ["Activation here"]
+        headings = (
+            ["Prototype", "Its training image", "Activation here"] if self.exemplars else ["Activation here"]
+        )
         parts, right = len(evidence.scores), len(headings) * step
         bottom, names = _LINE + parts * step, self.class_names
         lines = [

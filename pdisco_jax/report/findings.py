@@ -2,22 +2,27 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from PIL import Image
 
-from pdisco_jax.data.dataset import Example, across_classes
-from pdisco_jax.data.views import View
-from pdisco_jax.discovery.suggestions import worth_correcting
-from pdisco_jax.masks.pixels import photo_mask
-from pdisco_jax.methods.head import Outputs
-from pdisco_jax.metrics.trust import Trust
+from pdisco_jax.data.dataset import Example, Region, across_classes, numbered
+from pdisco_jax.data.images.files import DECODED_PIXELS, THREADS
+from pdisco_jax.discovery import settings
+from pdisco_jax.discovery.suggestions import select_for_labelling
+from pdisco_jax.masks.pixels import fitted
+from pdisco_jax.pipeline.model import PartModel
+from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.report.explanations import Evidence, Explainer, rivalry
+from pdisco_jax.runtime.threads import in_threads
 
 MAX_IMAGES = 5000
-_EXPLAINED, _CANDIDATES = 6, 512  # photos that get an explanation, and that suggestions come from
+_EXPLAINED = 6  # photos that get an explanation
+_FEW_IMAGES = 500  # up to which masks are kept large
+_LARGE_MASK, _SMALL_MASK = 900, 200  # pixels along the longer side
 _RARE = 0.02  # of the images
 _COLLAPSED = 0.05  # of the maps
 
@@ -31,12 +36,18 @@ class Verdict(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
+    """What a report shows of one photo."""
+
     example: Example
-    mask: Image.Image  # of what the model sees
-    areas: np.ndarray  # each channel's share of the maps
+    region: Region  # what the model saw, for its label
+    mask: Image.Image  # the photo's, perhaps smaller, and cut down to `mask_region`
+    mask_region: Region
+    areas: Float[np.ndarray, " channels"]  # each part's share of `region`, and then the background's
     flags: tuple[str, ...]
+    mean_token: Float[np.ndarray, " width"]  # of the object
     verdict: Verdict | None  # None with no classifier
-    evidence: Evidence | None
+    evidence: Evidence | None  # for a few photos, if the model has prototypes
+    explanation: Image.Image | None  # its picture
 
     @property
     def is_wrong(self) -> bool:
@@ -50,66 +61,95 @@ class ClassRow:
 
 
 class Findings:
-    """Collects findings from each batch's outputs, with which it is called in the examples' order."""
+    """Counts every photo of a split, and keeps a finding for as many as a report has room for.
 
-    def __init__(self, examples: Sequence[Example], explainer: Explainer, trust: Trust, view: View) -> None:
-        self.explainer, self.head, self.trust, self.view = explainer, explainer.head, trust, view
-        self.total, self._upcoming = len(examples), iter(examples)
+    Attributes:
+      shown: the findings that are kept.
+      suggested: those of the photos most worth correcting.
+      by_class: the answers for each true class.
+      flagged: how many photos have each flag.
+      area: each channel's mean share of what the model sees.
+      presence: the share of the photos that show each channel.
+    """
+
+    def __init__(self, examples: Sequence[Example], model: PartModel) -> None:
+        self.explainer, self.head, self.total = Explainer.of(model), model.network.head, len(examples)
+        self._calibration = model.calibration
         # Where not all fit, a fifth of the room is kept for mistakes and flagged photos.
-        even = self.total if self.total <= MAX_IMAGES else MAX_IMAGES * 4 // 5
-        wanted = across_classes(examples, even)
-        self._wanted, self._explained, self._candidates = (
-            set(map(id, across_classes(wanted, count))) for count in (even, _EXPLAINED, _CANDIDATES)
+        even = across_classes(
+            numbered(examples), self.total if self.total <= MAX_IMAGES else MAX_IMAGES * 4 // 5
         )
-        self._room, self._mask_side = MAX_IMAGES - even, 336 if self.total <= 500 else 112
-        self._embeddings: dict[Finding, Any] = {}
+        self._wanted = {example.index for example in even}
+        self._explained = {example.index for example in across_classes(even, _EXPLAINED)}
+        self._room = MAX_IMAGES - len(even)
+        self._mask_side = _LARGE_MASK if self.total <= _FEW_IMAGES else _SMALL_MASK
         self.shown: list[Finding] = []
         self.suggested: list[Finding] = []
         self.by_class: dict[int, ClassRow] = collections.defaultdict(ClassRow)
         self.flagged: collections.Counter[str] = collections.Counter()
-        self.area = self.presence = np.zeros(1)  # by channel: the mean share of maps, and of images
+        self.area = np.zeros(model.num_parts + 1)
+        self.presence = np.zeros(model.num_parts + 1)
 
-    def __call__(self, outputs: Outputs) -> None:
-        for index, example in zip(range(len(outputs.maps)), self._upcoming, strict=False):
-            finding = self.of(example, own := outputs.of_image(index))
-            self.area = self.area + finding.areas / self.total
-            self.presence = self.presence + (finding.areas > 0) / self.total
+    def observe(self, results: Iterable[PhotoResult]) -> Iterator[PhotoResult]:
+        """Passes the split's results on, and takes note of each."""
+        for result, finding in in_threads(lambda x: (x, self.finding_of(x)), results, THREADS):
+            label = result.example.label
+            self.area += finding.areas / self.total
+            self.presence += (finding.areas > 0) / self.total
             self.flagged.update(finding.flags)
-            if finding.verdict and example.label is not None:
-                self.by_class[example.label].answers[finding.verdict.predicted] += 1
-                self.by_class[example.label].flagged += bool(finding.flags)
-            if id(example) in self._candidates:
-                self._embeddings[finding] = np.array(own.summary.object)
-            if id(example) in self._wanted:
+            if finding.verdict and label is not None:
+                self.by_class[label].answers[finding.verdict.predicted] += 1
+                self.by_class[label].flagged += bool(finding.flags)
+            if result.example.index in self._wanted:
                 self.shown.append(finding)
             elif self._room and (finding.is_wrong or finding.flags):
                 self.shown.append(finding)
                 self._room -= 1
+            yield result
 
-    def of(self, example: Example, outputs: Outputs) -> Finding:
-        maps, verdict = np.asarray(outputs.maps), None
-        areas = np.bincount(maps.argmax(-1).ravel(), minlength=maps.shape[-1]) / maps[..., 0].size
-        if outputs.logits is not None:
-            probabilities = self.trust.probabilities(outputs.logits)
-            verdict = Verdict(
-                int(probabilities.argmax()), float(probabilities.max()), *rivalry(outputs, example.label)
-            )
-        evidence = self.explainer.evidence(outputs, example.label) if id(example) in self._explained else None
-        mask, flags = photo_mask(maps, (self._mask_side,) * 2), self.trust.flags(maps, outputs.summary)
-        return Finding(example, mask, areas, flags, verdict, evidence)
+    def finding_of(self, result: PhotoResult) -> Finding:
+        example, found = result.example, result.main
+        verdict = evidence = explanation = None
+        if found.outputs.logits is not None:
+            probabilities = self._calibration.probabilities(np.asarray(found.outputs.logits))
+            rival, leads = rivalry(found.outputs, example.label)
+            verdict = Verdict(int(probabilities.argmax()), float(probabilities.max()), rival, leads)
+        if example.index in self._explained:
+            evidence = self.explainer.evidence(found.outputs, example.label)
+        if evidence:
+            explanation = self.explainer.picture(result.square(), evidence)
 
-    def suggest(self) -> None:
+        with DECODED_PIXELS.reserve(int(np.prod(example.image.size()))):
+            size = fitted(example.image.size(), self._mask_side)
+            photo = example.image.decode(at_least=-(-min(size) // 2))  # which gives twice that, or more
+            mask = result.mask(photo.resize(size, Image.Resampling.BILINEAR))
+        box = mask.getbbox() or (0, 0, 1, 1)
+        return Finding(
+            example=example,
+            region=found.crop.region,
+            mask=mask.crop(box),
+            mask_region=tuple(np.divide(box, mask.size * 2).tolist()),
+            areas=found.areas,
+            flags=found.flags(self._calibration),
+            mean_token=np.array(found.summary.object),
+            verdict=verdict,
+            evidence=evidence,
+            explanation=explanation,
+        )
+
+    def suggest_from_shown(self) -> None:
         """Chooses photos to correct from those that were scored."""
-        candidates = list(self._embeddings)
-        self.suggested = [candidates[n] for n in worth_correcting(np.stack(list(self._embeddings.values())))]
+        stride = -(-len(self.shown) // settings.CALIBRATION.training_images)
+        candidates = self.shown[::stride]
+        chosen = select_for_labelling(np.stack([finding.mean_token for finding in candidates]))
+        self.suggested = [candidates[index] for index in chosen]
 
     def warnings(self) -> list[str]:
         found = []
-        if unused := [
-            x for x, share in zip(self.explainer.part_names, self.presence, strict=False) if share < _RARE
-        ]:
+        names, background = self.explainer.part_names, self.area[-1]
+        if unused := [name for name, share in zip(names, self.presence[:-1], strict=True) if share < _RARE]:
             found.append(f"Under {_RARE:.0%} of the images show {', '.join(unused)}. Try fewer parts.")
-        if self.head.has_background and not _COLLAPSED < (background := self.area[-1]) < 1 - _COLLAPSED / 5:
+        if self.head.has_background and not _COLLAPSED < background < 1 - _COLLAPSED / 5:
             found.append(
                 f"The background has collapsed: it covers {background:.1%} of the images. "
                 "Unless the photos are framed that way, try another seed or the fast recipe."
@@ -122,7 +162,8 @@ class Findings:
         """Typical showings of a part, numbered from 1, taking the classes in turn."""
         showing = [finding for finding in self.shown if finding.areas[part - 1] > 0]
         areas = [finding.areas[part - 1] for finding in showing]
-        typical, by_class = np.quantile(areas, 0.75) if areas else 0, dict[int | None, list[Finding]]()
+        typical = np.quantile(areas, 0.75) if areas else 0
+        by_class: dict[int | None, list[Finding]] = {}
         for finding in sorted(showing, key=lambda finding: abs(finding.areas[part - 1] - typical)):
             by_class.setdefault(finding.example.label, []).append(finding)
         turns = [entry for listed in by_class.values() for entry in enumerate(listed)]

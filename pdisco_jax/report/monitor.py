@@ -52,7 +52,7 @@ class Monitor:
         self._folder, self._writers = folder, dict[str, EventsWriter]()
         # TensorBoard then drops the events of later steps.
         self._write_event(steps.start + 1, session_log=SessionLog(status=SessionLog.START))
-        self._bar = progress_bar(None, "Training", steps.stop, "step", initial=steps.start)
+        self._bar = progress_bar("Training", steps.stop, "step", initial=steps.start)
         self._clock: tuple[int, float] | None = None
         self._last_line = time.monotonic()
         self._latest: dict[str, float] = {}

@@ -4,24 +4,50 @@ import contextlib
 import functools
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from pdisco_jax.data.annotations.taught_masks import default_name
-from pdisco_jax.data.dataset import Example
+from pdisco_jax.data.annotations.part_names import default_name
 from pdisco_jax.data.images.colours import part_colours
-from pdisco_jax.data.views import View
-from pdisco_jax.masks.pixels import fitted, label_places, photo_mask
+from pdisco_jax.masks.pixels import fitted
+from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.runtime.escaping import valid_unicode
 
 TILE = 224
 PICTURED = 8  # images on a contact sheet
 INK = (28, 33, 40)
 _OPACITY = 0.62
+_LONGEST_OVERLAY = 1280  # pixels
 _COLUMNS, _CAPTION = 4, 22
 _FORMATS = {"JPEG": {"quality": 88, "subsampling": 0}, "PNG": {"compress_level": 2}, "WEBP": {"method": 2}}
+
+
+class Tile(NamedTuple):
+    """What a model saw of an object, and its parts there. Both are `TILE` pixels square."""
+
+    image: Image.Image
+    mask: Image.Image
+
+
+def tile_of(result: PhotoResult) -> Tile:
+    image = result.square().resize((TILE, TILE), Image.Resampling.BILINEAR)
+    return Tile(image, result.main.square_mask(image))
+
+
+def label_places(mask: Image.Image) -> dict[int, tuple[float, float]]:
+    """Where to write each part's number: at its point furthest from any edge, as shares of the size."""
+    from scipy.ndimage import distance_transform_cdt
+
+    small = np.pad(np.asarray(mask.resize(fitted(mask.size, 80), Image.Resampling.NEAREST)), 1)
+    height, width = np.subtract(small.shape, 2).tolist()
+    places = {}
+    for part in np.unique(small[small > 0]).tolist():
+        depths = distance_transform_cdt(small == part, "taxicab")
+        row, column = divmod(int(depths.argmax()), small.shape[1])
+        places[part] = (column - 0.5) / width, (row - 0.5) / height
+    return places
 
 
 def overlay(image: Image.Image, mask: Image.Image) -> Image.Image:
@@ -55,18 +81,16 @@ def with_legend(picture: Image.Image, names: Mapping[int, str]) -> Image.Image:
 
 def legend(names: Mapping[int, str], width: int, size: int) -> Image.Image:
     """Each part's colour, number and name, in as many lines as the width needs."""
-    labels, places, (x, y) = (
-        [_label(*pair) for pair in names.items()],
-        list[tuple[int, int]](),
-        (size // 2, size // 3),
-    )
+    labels = [_label(number, name) for number, name in names.items()]
+    places: list[tuple[int, int]] = []
+    x, y = size // 2, size // 3
     for label in labels:
         length = round(font(size).getlength(label)) + 2 * size
         if places and x + length > width + size // 2:
             x, y = size // 2, y + size * 3 // 2
         places.append((x, y))
         x += length
-    key = Image.new("RGB", (width, (y + size * 3 // 2) * bool(names)), "white")
+    key = Image.new("RGB", (width, y + size * 3 // 2 if names else 0), "white")
     draw = ImageDraw.Draw(key)
     for part, label, (x, y) in zip(names, labels, places, strict=True):
         draw.rectangle((x, y + 1, x + size - 2, y + size - 1), tuple(part_colours(part)[-1].tolist()))
@@ -75,13 +99,14 @@ def legend(names: Mapping[int, str], width: int, size: int) -> Image.Image:
 
 
 def keyed_overlay(image: Image.Image, mask: Image.Image, part_names: Sequence[str]) -> Image.Image:
-    """An overlay above the legend of the parts that it shows."""
+    """A photo's overlay, shrunk if it is large, above the legend of the parts that it shows."""
+    image = image.resize(fitted(image.size, _LONGEST_OVERLAY), Image.Resampling.BILINEAR, reducing_gap=2)
     present = np.unique(np.asarray(mask.resize(fitted(mask.size, 256), Image.Resampling.NEAREST))).tolist()
     return with_legend(overlay(image, mask), {n: part_names[n - 1] for n in present if n})
 
 
 @functools.cache
-def font(size: int) -> Any:
+def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     """Linux's or macOS's usual font, since Pillow's own has no accents."""
     for name in ("DejaVuSans.ttf", "Arial.ttf"):
         with contextlib.suppress(OSError):
@@ -114,20 +139,12 @@ def _outlined(
     return image
 
 
-def tile_of(example: Example, framing: str) -> Image.Image:
-    return Image.fromarray(View(TILE, framing).plain(example))
-
-
-def as_tile(square: Image.Image) -> Image.Image:
-    return square.resize((TILE, TILE), Image.Resampling.BILINEAR)
-
-
-def contact_sheet(images: Sequence[Image.Image], maps: np.ndarray, part_names: Sequence[str]) -> Image.Image:
-    """The images' test views in one row, and their overlays beneath."""
-    sheet = Image.new("RGB", (len(images) * TILE, 2 * TILE))
-    for column, (tile, tile_maps) in enumerate(zip(map(as_tile, images), maps, strict=True)):
-        sheet.paste(tile, (column * TILE, 0))
-        sheet.paste(overlay(tile, photo_mask(tile_maps, tile.size)), (column * TILE, TILE))
+def contact_sheet(tiles: Sequence[Tile], part_names: Sequence[str]) -> Image.Image:
+    """The tiles in one row, and their overlays beneath."""
+    sheet = Image.new("RGB", (len(tiles) * TILE, 2 * TILE))
+    for column, tile in enumerate(tiles):
+        sheet.paste(tile.image, (column * TILE, 0))
+        sheet.paste(overlay(*tile), (column * TILE, TILE))
     return with_legend(sheet, dict(enumerate(part_names, start=1)))
 
 
@@ -146,5 +163,6 @@ def encoded(image: Image.Image, kind: str, **changes: int) -> bytes:
     options = _FORMATS[kind] | changes
     image = image.copy()
     image.info.clear()  # Pillow would copy a photo's comment.
-    image.save(file := io.BytesIO(), kind, **options)
+    file = io.BytesIO()
+    image.save(file, kind, **options)
     return file.getvalue()

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import os
-from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
@@ -12,8 +11,8 @@ from PIL import Image
 
 from pdisco_jax.data.images.colours import part_colours
 from pdisco_jax.metrics.names import SCORES
-from pdisco_jax.metrics.state import GROUPS, Scores
-from pdisco_jax.metrics.trust import FLAGS
+from pdisco_jax.metrics.state import GROUPS, Metrics, Scores
+from pdisco_jax.pipeline.calibration import FLAGS
 from pdisco_jax.report import overlays
 from pdisco_jax.report.curves import read_curves
 from pdisco_jax.report.findings import Findings
@@ -23,20 +22,17 @@ from pdisco_jax.runtime.escaping import valid_unicode
 from pdisco_jax.runtime.files import absolute
 
 REPORT_FILE = "report.html"
-_Z = 1.96  # for 95%
 _SHARES_OF_PHOTOS = {"top1": "images", "top5": "images", "photos_lost": "masks"}  # and the key of their count
 
 
 def render_report(
-    model: epath.Path, run: epath.Path, scores: Mapping[str, Any], errors: Scores, findings: Findings
+    model: epath.Path, run: epath.Path, scores: Metrics, errors: Scores, findings: Findings
 ) -> bytes:
     """`run` names the page, and holds the history of its curves if there is any."""
     explainer, shown = findings.explainer, findings.shown
     pictured = list(dict.fromkeys([*shown, *findings.suggested]))
-    places, parts = (
-        {finding: n for n, finding in enumerate(pictured)},
-        range(1, len(explainer.part_names) + 1),
-    )
+    places = {finding: n for n, finding in enumerate(pictured)}
+    parts = range(1, len(explainer.part_names) + 1)
     data = {
         "model": str(model) if in_bucket(model) else os.path.relpath(model),
         "parts": explainer.part_names,
@@ -44,15 +40,11 @@ def render_report(
         "classes": explainer.class_names,
         "flags": FLAGS,
         "scored": len(shown),
-        "photos": photo_data(pictured, findings.view),
+        "photos": photo_data(pictured),
         "galleries": [[places[finding] for finding in findings.gallery(part, 8)] for part in parts],
         "suggested": [places[finding] for finding in findings.suggested],
     }
-    explained = [
-        (x, explainer.picture(overlays.tile_of(x.example, findings.view.framing), x.evidence))
-        for x in shown
-        if x.evidence
-    ]
+    explained = [(finding, finding.explanation) for finding in shown if finding.explanation]
     script = resources.files(__package__).joinpath("templates/report.js").read_text("utf-8")
     return render_page(
         "report.html",
@@ -70,7 +62,7 @@ def render_report(
     )
 
 
-def render_page(template: str, num_parts: int, **values: Any) -> bytes:
+def render_page(template: str, num_parts: int, **values: object) -> bytes:
     import jinja2
 
     layout: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "undefined": jinja2.StrictUndefined}
@@ -86,12 +78,13 @@ def render_page(template: str, num_parts: int, **values: Any) -> bytes:
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
     """The 95% interval of a share in percent, which has a width even where every answer was right."""
-    p, z = share / 100, _Z**2 / count
-    middle, reach = (p + z / 2) / (1 + z), max(z * p * (1 - p) + z**2 / 4, 0) ** 0.5 / (1 + z)
-    return 100 * max(middle - reach, 0), 100 * (middle + reach)
+    from scipy.stats import binomtest
+
+    low, high = binomtest(round(share * count / 100), count).proportion_ci(method="wilson")
+    return 100 * float(low), 100 * float(high)
 
 
-def _intervals(scores: Mapping[str, Any], errors: Scores) -> dict[str, tuple[float, float]]:
+def _intervals(scores: Metrics, errors: Scores) -> dict[str, tuple[float, float]]:
     from scipy.special import stdtrit
 
     reach = stdtrit(max(min(GROUPS, scores["images"]) - 1, 1), 0.975)  # Student's t

@@ -1,9 +1,8 @@
 """The one-axis device mesh, and how functions and arrays are laid over it."""
 
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,11 +11,11 @@ from threadpoolctl import threadpool_limits
 
 from pdisco_jax.runtime import files, hardware, hosts
 from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.runtime.progress import in_threads, prefetch
 
-_MOST_STREAMS = 8
 # For host work beside a model. NumPy's idle BLAS threads would spin, and take cores from it.
 one_blas_thread = threadpool_limits.wrap(1, "blas")
+
+Tree = TypeVar("Tree")  # arrays, in any containers that JAX knows
 
 BATCH_AXIS = "batch"
 REPLICATED = PartitionSpec()
@@ -69,31 +68,33 @@ def per_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_spec
     return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
-def jit(function: Callable[..., Any], **options: Any) -> Any:
+def jit(function: Callable[..., Any], **options: Any) -> jax.stages.Wrapped:
     """`jax.jit` with the compiler options that suit a backbone."""
     # XLA's own matmuls take long to tune, and keep cuBLAS from fusing biases and GELU into its faster ones.
     tuned = {"xla_gpu_enable_triton_gemm": False} if jax.default_backend() == "gpu" else None
     return jax.jit(function, compiler_options=tuned, **options)
 
 
-def streamed(run: Callable[[Any], Any], batches: Iterable[Any], mesh: Mesh) -> Iterator[Any]:
-    """Each batch's result, in order, with later ones under way.
-
-    A CPU's cores lose time waiting for each other within one batch, so each takes a batch of its own.
-    """
-    if mesh.size > 1 or mesh.devices.flat[0].platform != "cpu":
-        yield from prefetch(map(run, batches))
-        return
-    batches = iter(batches)
-    yield from map(run, itertools.islice(batches, 1))  # alone, so that it is compiled once
-    yield from in_threads(
-        lambda x: jax.block_until_ready(run(x)), batches, min(hardware.CORES, _MOST_STREAMS)
-    )
+def memory_pool(mesh: Mesh) -> int | None:
+    """The bytes that JAX may use on the smallest of this host's devices, or None on a CPU."""
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in mesh.local_devices]
+    return min(limits) or None
 
 
-def place(tree: Any, mesh: Mesh, spec: PartitionSpec = REPLICATED) -> Any:
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
+
+
+def place(tree: Tree, mesh: Mesh, spec: PartitionSpec = REPLICATED) -> Tree:
     """With several hosts, each gives its own share of what is laid over devices."""
     sharding = NamedSharding(mesh, spec)
     if sharding.is_fully_addressable:
-        return jax.device_put(tree, sharding)
+        return jax.device_put(jax.tree.map(_on_this_host, tree), sharding)
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x)), tree)
+
+
+def _on_this_host(array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+    """This host's copy of an array that every host holds, such as a parameter in training."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return array.addressable_data(0)
+    return array

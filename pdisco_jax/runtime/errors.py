@@ -4,8 +4,6 @@ import collections
 import errno
 from collections.abc import Iterable
 
-UPGRADING = 'If it was written for release 0.1.0, see "Upgrading" in CHANGELOG.md.'
-
 # The cure for each fault that only writing meets.
 WRITE_FAULTS = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room, and run the same command again."),

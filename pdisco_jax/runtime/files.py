@@ -84,7 +84,7 @@ def _remove(path: epath.Path) -> None:
 
 
 def mark_as_output(folder: epath.Path) -> None:
-    """Marks a folder so that the pictures in it are never taken for the user's photos."""
+    """Fingerprints a folder so that the pictures in it are never taken for the user's photos."""
     folder.mkdir(parents=True, exist_ok=True)
     if not is_output(folder):
         (folder / _OUTPUT_MARK).write_text(

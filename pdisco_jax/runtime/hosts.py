@@ -2,9 +2,12 @@
 
 import contextlib
 import ipaddress
+import itertools
+import operator
 import os
 import socket
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +15,10 @@ from jax.experimental import multihost_utils
 
 from pdisco_jax.runtime.errors import UserError
 
+Item = TypeVar("Item")
+Tree = TypeVar("Tree")  # arrays, in any containers that JAX knows
+
+_ITEMS_IN_AN_EXCHANGE = 16
 # A host that fails waits this long for the others to end too, and then JAX stops them all.
 _SECONDS_TO_LEAVE = 15
 
@@ -71,9 +78,46 @@ def own_share(rows: np.ndarray) -> np.ndarray:
     return np.split(rows, jax.process_count(), axis=-1)[jax.process_index()]
 
 
-def gather(tree: Any) -> Any:
+def gather(tree: Tree) -> Tree:
     """Whole NumPy arrays on every host, from arrays that span hosts or from each one's `own_share`."""
     return multihost_utils.process_allgather(tree, tiled=True) if are_several() else jax.device_get(tree)
+
+
+def share_work(
+    work: Callable[[Sequence[Item]], Iterable[list[Tree]]], items: Sequence[Item]
+) -> Iterator[list[Tree]]:
+    """Deals the items among the hosts, and yields every item's results, in order, on each of them.
+
+    Args:
+      work: gives one or more results for each of this host's items. All results have the same shapes.
+      items: the same on every host.
+    """
+    if not are_several():
+        yield from work(items)
+        return
+    hosts = jax.process_count()
+    padded = [*items, *items[-1:] * (-len(items) % hosts)]
+    own = iter(work(padded[jax.process_index() :: hosts]))
+    remaining = len(items)
+    while done := list(itertools.islice(own, _ITEMS_IN_AN_EXCHANGE)):
+        by_host = _exchange(done)
+        in_order = [results for turn in zip(*by_host, strict=True) for results in turn]
+        yield from in_order[:remaining]
+        remaining -= len(in_order)
+
+
+def _exchange(own: list[list[Tree]]) -> list[list[list[Tree]]]:
+    """Every host's results, by host and then by item."""
+    counts = gather(np.array([[len(results) for results in own]]))
+    flat = [result for results in own for result in results]
+    room = 1 << (int(counts.sum(axis=1).max()) - 1).bit_length()  # a power of two, so that few shapes compile
+    flat += flat[-1:] * (room - len(flat))
+    stacked = gather(jax.tree.map(lambda *values: np.stack(values), *flat))
+    by_host = []
+    for host, own_counts in enumerate(counts):
+        results = (jax.tree.map(operator.itemgetter(host * room + row), stacked) for row in range(room))
+        by_host.append([list(itertools.islice(results, count)) for count in own_counts.tolist()])
+    return by_host
 
 
 def anywhere(condition: bool) -> bool:
@@ -89,5 +133,5 @@ def barrier() -> None:
     anywhere(False)
 
 
-def from_leader(tree: Any) -> Any:
+def from_leader(tree: Tree) -> Tree:
     return multihost_utils.broadcast_one_to_all(tree) if are_several() else tree

@@ -1,9 +1,11 @@
 """The rule for every result: replace only what we wrote and nobody has changed, and do it atomically."""
 
+import contextlib
 import hashlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+import filelock
 from etils import epath
 
 from pdisco_jax.runtime import buckets
@@ -17,10 +19,13 @@ class OutputFolder:
     """A folder whose hidden ledger holds a hash of each file that we have written there."""
 
     def __init__(self, path: epath.Path, flag: str = "--out") -> None:
-        buckets.forget_listings(path)
         self.path, self._flag, self._ledger, self._lock = path, flag, path / _LEDGER, threading.Lock()
+        self._read_ledger()
+
+    def _read_ledger(self) -> None:
+        buckets.forget_listings(self.path)
         # A bucket cannot append, so there the ledger is a folder of empty files.
-        self._is_listed = buckets.in_bucket(path) or self._ledger.is_dir()
+        self._is_listed = buckets.in_bucket(self.path) or self._ledger.is_dir()
         self._written: set[str] = set()
         if self._ledger.exists() and self._is_listed:
             self._written = {entry.name for entry in self._ledger.iterdir()}
@@ -45,10 +50,21 @@ class OutputFolder:
         self.require_replaceable([name])
         (self.path / name).unlink(missing_ok=True)
 
-    def adopt(self, names: Iterable[str]) -> None:
-        """Takes these files as ours, if the folder is from before there were ledgers."""
-        for name in [name for name in names if (self.path / name).is_file() and not self._written]:
-            self._record(name, (self.path / name).read_bytes())
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other commands out. A lock dies with its process, and a bucket's lease soon after."""
+        with contextlib.ExitStack() as held:
+            try:
+                if buckets.in_bucket(self.path):
+                    held.enter_context(buckets.lease(self.path))
+                else:
+                    held.enter_context(filelock.FileLock(self.path / ".lock", blocking=False))
+            except (filelock.Timeout, BlockingIOError):
+                raise UserError(
+                    f"Another run is using {self.path}. Stop it, or choose another {self._flag}."
+                ) from None
+            self._read_ledger()  # The last holder may have added to it.
+            yield
 
     def is_ours(self, name: str) -> bool:
         """Whether the file is as we wrote it."""

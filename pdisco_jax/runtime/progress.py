@@ -1,13 +1,17 @@
-"""Keeps work queued, and shows how far it has got."""
+"""Shows how far work has got: as a bar on a terminal, and as a line now and then in a log."""
 
-import collections
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
-Result = TypeVar("Result")
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+Item = TypeVar("Item")
+
+_SECONDS_BETWEEN_LINES = 15.0
 
 _log = logging.getLogger("pdisco_jax")
 
@@ -30,28 +34,21 @@ def show_log_by_default() -> None:
         log_to_stderr()
 
 
-def progress_bar(items: Iterable[Result] | None, title: str, total: int, unit: str, **options: Any) -> Any:
+def progress_bar(title: str, total: int, unit: str, initial: int = 0, leave: bool = True) -> "tqdm":
     """Shown on a terminal, unless the log is silenced, as it is on all hosts but the leader."""
     from tqdm import tqdm
 
-    return tqdm(items, title, total, unit=unit, disable=_log.level > logging.INFO or None, **options)
+    disable = True if _log.level > logging.INFO else None  # None leaves it to whether stderr is a terminal
+    return tqdm(desc=title, total=total, unit=unit, initial=initial, leave=leave, disable=disable)
 
 
-def with_progress(batches: Iterable[Result], title: str, images: int, batch_size: int) -> Iterable[Result]:
-    return progress_bar(batches, title, -(-images // batch_size), "batch", leave=False)
-
-
-def prefetch(results: Iterable[Result], depth: int = 2) -> Iterator[Result]:
-    """Starts later results before handing over each one, so that the devices always have work."""
-    queued: collections.deque[Result] = collections.deque()
-    for result in results:
-        queued.append(result)
-        if len(queued) > depth:
-            yield queued.popleft()
-    yield from queued
-
-
-def in_threads(function: Callable[[Any], Result], items: Iterable[Any], threads: int) -> Iterator[Result]:
-    """`map`, which holds only a few items for each thread."""
-    with ThreadPoolExecutor(threads) as pool:
-        yield from (x.result() for x in prefetch((pool.submit(function, x) for x in items), 2 * threads))
+def with_progress(photos: Iterable[Item], title: str, total: int) -> Iterator[Item]:
+    """Yields each of `total` photos, and shows the count so far under `title`."""
+    last_line = time.monotonic()
+    with progress_bar(title, total, "photo", leave=False) as bar:
+        for done, photo in enumerate(photos, start=1):
+            bar.update()
+            if bar.disable and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+                _log.info("%s: %d of %d.", title, done, total)
+                last_line = time.monotonic()
+            yield photo

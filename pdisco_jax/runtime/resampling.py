@@ -1,8 +1,13 @@
 """PyTorch's resizing rules as [out, in] matrices, since `jax.image` lacks some of them."""
 
+from typing import TypeVar
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+
+# For functions that run on the host in `predict`, and are traced into an export.
+AnyArray = TypeVar("AnyArray", np.ndarray, Array)
 
 
 def enlarge(
@@ -21,10 +26,11 @@ def bilinear(size_in: int, size_out: int, align_corners: bool = False) -> np.nda
     return linear_weights(_sources(size_in, size_out, align_corners), size_in)
 
 
-def linear_weights(source: np.ndarray, size_in: int) -> np.ndarray:
-    """Interpolates at these positions, with replicated edges."""
-    distance = np.abs(source.clip(0, size_in - 1)[:, None] - np.arange(size_in))
-    return np.maximum(1 - distance, 0).astype(np.float32)
+def linear_weights(positions: AnyArray, size_in: int) -> AnyArray:
+    """The weights `[..., size_in]` that interpolate at these positions, with replicated edges."""
+    xp = positions.__array_namespace__()
+    distances = xp.abs(positions.clip(0, size_in - 1)[..., None] - xp.arange(size_in))
+    return xp.maximum(1 - distances, 0).astype(np.float32)
 
 
 def bicubic(size_in: int, size_out: int, align_corners: bool = False) -> np.ndarray:

@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 
-def random_key(seed: int, purpose: str) -> PRNGKeyArray:
+def random_key(seed: int | Array, purpose: str) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.key(seed), ("head", "steps", "evaluation", "views").index(purpose))
 
 

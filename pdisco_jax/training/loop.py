@@ -4,24 +4,31 @@ import collections
 import contextlib
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import optax
+from jaxtyping import Array
 
 from pdisco_jax.backbones.base import Params
-from pdisco_jax.data.batches import training_batches
+from pdisco_jax.data.batches import Batch, stack, training_batches, training_row
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.methods.base import Method, Stage
+from pdisco_jax.methods.head import Outputs
 from pdisco_jax.runtime import devices, hosts
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.interruptions import StopRequest
 from pdisco_jax.training.checkpoints import Checkpoints
-from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
+from pdisco_jax.training.layout import BatchLayout
+from pdisco_jax.training.memory import compile_steps
+from pdisco_jax.training.step import initial_state, split_params
 
 # The host hears of a step only after queueing this many more, so the devices never wait for it.
 _STEPS_AHEAD = 3
 _STEPS_BETWEEN_ASKING = 10
+
+Logged = dict[str, Array]  # one step's values, still on the devices
 
 
 class Progress(NamedTuple):
@@ -31,20 +38,31 @@ class Progress(NamedTuple):
 
 
 class Trainer:
-    """Runs the stages. `outputs_of` gives each training image's label and outputs to `finish`."""
+    """Runs a method's stages, from the latest checkpoint if there is one."""
 
     def __init__(
         self,
         method: Method,
         params: Params,
         examples: Sequence[Example],
-        plan: BatchPlan,
+        layout: BatchLayout,
         checkpoints: Checkpoints,
-        outputs_of: Callable[[Params], Iterable[Any]] = lambda _: (),
-        recompute: Callable[[dict], dict] = dict,  # for features that found no room in the cache
+        outputs_of: Callable[[Params], Iterable[tuple[int, Outputs]]] = lambda _: (),
+        recompute: Callable[[Batch], Batch] = dict,
     ) -> None:
+        """Places the parameters on the devices.
+
+        Args:
+          method: with its config.
+          params: all that it starts from, whether they train or not.
+          examples: one epoch.
+          layout: of a batch. It gets more microbatches if memory is short.
+          checkpoints: of this run.
+          outputs_of: gives each training image's label and outputs, for a stage's `finish`.
+          recompute: gives a batch the features that found no room in the cache.
+        """
         self._method, self._config, self._examples = method, method.config, examples
-        self._plan, self._checkpoints, self._outputs_of = plan, checkpoints, outputs_of
+        self._layout, self._checkpoints, self._outputs_of = layout, checkpoints, outputs_of
         self.steps_per_epoch = len(examples) // method.config.train.batch_size
         self._recompute, self.total_steps = recompute, 0
         self._stages: list[tuple[Stage, range]] = []
@@ -53,8 +71,8 @@ class Trainer:
             self._stages.append((stage, range(start, self.total_steps)))
 
         trained, frozen = split_params(method, params)
-        self._frozen = devices.place(method.network.cast_for_matmuls(frozen), plan.mesh)
-        self._state = checkpoints.restore(initial_state(method, trained, plan.mesh))
+        self._frozen = devices.place(method.network.cast_for_matmuls(frozen), layout.mesh)
+        self._state = checkpoints.restore(initial_state(method, trained, layout.mesh))
         self.first_step = int(self._state.step)
 
     @property
@@ -69,8 +87,8 @@ class Trainer:
     def run(self) -> Iterator[Progress]:
         """Trains from the latest checkpoint to the end, and yields as each step finishes."""
         config = self._config
-        queued: collections.deque[tuple[int, dict]] = collections.deque()
-        unlogged: list[dict] = []
+        queued: collections.deque[tuple[int, Logged]] = collections.deque()
+        unlogged: list[Logged] = []
         saved_at = time.monotonic()
         with StopRequest() as request, contextlib.closing(self._steps()) as steps:
             for step, metrics in enumerate(steps, start=self.first_step + 1):
@@ -92,26 +110,32 @@ class Trainer:
                 if stops:
                     request.stop(step)
 
-    def _steps(self) -> Generator[dict, None, None]:
+    def _steps(self) -> Generator[Logged, None, None]:
         """Queues each remaining step on the devices, and yields what it will log."""
-        config = self._config
+        if self.first_step >= self.total_steps:
+            return
+        config, method = self._config, self._method
+        one_example = stack([training_row(self._examples[0], method.view, np.random.default_rng(0))])
+        row = jax.tree.map(lambda x: x[0], self._recompute(one_example))
+        self._layout, compiled = compile_steps(
+            method, self._layout, self._state, self._frozen, row, self.steps_per_epoch
+        )
         batches = training_batches(
             self._examples,
-            self._method.view,
+            method.view,
             batch_size=config.train.batch_size,
             seed=config.seed,
             steps=range(self.first_step, self.total_steps),
-            microbatches=self._plan.microbatches,
+            microbatches=self._layout.microbatches,
             threads=config.data.threads,
         )
         with contextlib.closing(batches):
-            for stage, steps in self._stages:
-                take_step = make_step(self._method, stage, self.steps_per_epoch, self._plan.mesh)
+            for index, (stage, steps) in enumerate(self._stages):
                 for step in range(max(steps.start, self.first_step), steps.stop):
                     if self._restarts_at(step, steps):
                         self._state = self._state.replace(optimizer=_zeros_like(self._state.optimizer))
-                    batch = self._plan.place(self._recompute(next(batches)))
-                    self._state, metrics = take_step(self._state, self._frozen, batch)
+                    batch = self._layout.place(self._recompute(next(batches)))
+                    self._state, metrics = compiled[index](self._state, self._frozen, batch)
                     if stage.finish and step == steps[-1]:
                         self._replace(stage.finish(self.params, self._outputs_of(self.params)))
                     yield metrics
@@ -121,7 +145,7 @@ class Trainer:
 
     def _replace(self, params: Params) -> None:
         def replaced(held: Params) -> Params:
-            return held and held | devices.place(params, self._plan.mesh)
+            return held and held | devices.place(params, self._layout.mesh)
 
         state = self._state
         self._state = state.replace(params=replaced(state.params), average=replaced(state.average))
@@ -142,11 +166,11 @@ class Trainer:
 
 
 @jax.jit
-def _zeros_like(tree: Any) -> Any:
+def _zeros_like(tree: optax.OptState) -> optax.OptState:
     return jax.tree.map(lambda x: x * 0, tree)  # unlike new zeros, these stay on the same devices
 
 
-def _finite_means(steps: list[dict], step: int) -> dict[str, float]:
+def _finite_means(steps: list[Logged], step: int) -> dict[str, float]:
     means = jax.tree.map(lambda *values: np.mean(values, axis=0, dtype=float), *jax.device_get(steps))
     if broken := [name for name, mean in means.items() if not np.isfinite(mean).all()]:
         raise UserError(

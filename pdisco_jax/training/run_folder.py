@@ -7,56 +7,39 @@ import tempfile
 import uuid
 from collections.abc import Callable, Container, Iterator
 
-import filelock
 from etils import epath
 
-from pdisco_jax.backbones.base import Params
+from pdisco_jax.backbones.base import Params, fingerprint
 from pdisco_jax.config import Config
 from pdisco_jax.config.settings import flatten
-from pdisco_jax.data.dataset import Dataset, Marks
+from pdisco_jax.data.dataset import Dataset
 from pdisco_jax.data.folders.listing import visible
+from pdisco_jax.pipeline.exemplars import EXEMPLARS_FILE
 from pdisco_jax.report.pages import REPORT_FILE
 from pdisco_jax.runtime import buckets, hosts
 from pdisco_jax.runtime.errors import UserError, some_of
-from pdisco_jax.runtime.files import mark_as_output, read_json, remove_dead_drafts, write_json
+from pdisco_jax.runtime.files import as_path, mark_as_output, read_json, remove_dead_drafts, write_json
 from pdisco_jax.runtime.outputs import OutputFolder
-from pdisco_jax.weights import model
-from pdisco_jax.weights.exemplars import EXEMPLARS_FILE
-from pdisco_jax.weights.model import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, is_ours, read_versioned
+from pdisco_jax.weights.formats import (
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    IMAGES_FILE,
+    METRICS_FILE,
+    MODEL_FOLDER,
+    is_ours,
+    read_run,
+    read_versioned,
+)
+from pdisco_jax.weights.model import read_model
 
 log = logging.getLogger(__name__)
 
 PICTURE_FILE, SUGGESTIONS_FILE = "parts.png", "to_correct.csv"
 _RESULTS = (METRICS_FILE, REPORT_FILE, PICTURE_FILE, SUGGESTIONS_FILE, EXEMPLARS_FILE)
-_IMAGES_FILE = "training_images.json"
 _LOG_NAME = re.compile(r".*(\.(log|out|err)|log.*\.txt)|std(out|err)|log", re.I)  # a shell makes these first
-# The settings in which bundled recipes differ from those of format 1.
-CHANGED_RECIPES = ("model.second_look", "model.foreground", "model.assignment", "train.first_epochs")
 
 Unused = Callable[[list[str]], Container[str]]  # which of these settings can change nothing
-
-
-def keep_earlier_recipe(workdir: epath.Path, config: Config) -> None:
-    """Lets a run of format 1 finish by the command that began it, with the recipe that it began with."""
-    if has_results(workdir) and (stored := read_versioned(workdir / CONFIG_FILE))["format_version"] == 1:
-        changes, chosen = config.changes_from(dict(flatten(stored["config"]))), config.chosen()
-        if kept := {key: changes[key][0] for key in CHANGED_RECIPES if key in changes and key not in chosen}:
-            log.warning(
-                "%s keeps the recipe of release 0.1.0. For today's, choose another --workdir.", workdir
-            )
-            config.adopt(kept)
-
-
-def earlier_split(workdir: epath.Path) -> Marks:
-    """The training images of a run from before format 3, when near copies did not decide the split."""
-    if not (has_results(workdir) and read_versioned(workdir / CONFIG_FILE)["format_version"] < 3):
-        return frozenset()
-    listing = workdir / _IMAGES_FILE
-    return (
-        frozenset(short_hash for _, short_hash in read_json(listing).values())
-        if listing.exists()
-        else frozenset()
-    )
+Images = dict[str, list[str | None]]  # each training image's class and short hash, by its name
 
 
 @contextlib.contextmanager
@@ -67,17 +50,19 @@ def claimed(
 
     Yields where to write. Every host does the same things, and only the leader's files are kept.
     """
-    hashes = {"backbone": model.fingerprint(backbone), "training set": dataset.fingerprint()}
-    record = {"format_version": model.FORMAT_VERSION, "config": config.to_dict(), "sha256": hashes}
+    hashes = {"backbone": fingerprint(backbone), "training set": dataset.fingerprint()}
+    record = {"format_version": FORMAT_VERSION, "config": config.to_dict(), "sha256": hashes}
     names, train = dataset.class_names, dataset.train
-    images = {x.name: [None if x.label is None else names[x.label], x.image.short_hash] for x in train}
+    images: Images = {
+        x.name: [None if x.label is None else names[x.label], x.image.short_hash] for x in train
+    }
     _refuse_users_folder(workdir)
     hosts.barrier()
     with contextlib.ExitStack() as held:
-        if hosts.anywhere(hosts.is_leader() and not _lock(workdir, held)):
-            raise UserError(f"Another run is using {workdir}. Stop it, or choose another --workdir.")
+        _lock(workdir, held)
         buckets.forget_listings(workdir)
-        if resumes := has_results(workdir):
+        resumes = read_run(workdir) is not None
+        if resumes:
             _check_same(workdir, config, hashes, images, unused)
         hosts.barrier()  # all have read before one writes
         if hosts.is_leader() and resumes:
@@ -85,15 +70,13 @@ def claimed(
         elif hosts.is_leader():  # A run that stopped before its first checkpoint has nothing to lose.
             mark_as_output(workdir)
             write_json(workdir / CONFIG_FILE, record)
-            write_json(workdir / _IMAGES_FILE, images)
+            write_json(workdir / IMAGES_FILE, images)
         hosts.barrier()
         buckets.forget_listings(workdir)
         if not hosts.everywhere((workdir / CONFIG_FILE).exists()):
             raise UserError(f"Not every host sees {workdir}. Choose a --workdir that they share.")
         own = workdir if hosts.is_leader() else epath.Path(held.enter_context(tempfile.TemporaryDirectory()))
         out = OutputFolder(own, "--workdir")
-        if read_versioned(workdir / CONFIG_FILE)["format_version"] < 3:
-            out.adopt(_RESULTS)
         out.require_replaceable(_RESULTS)
         yield out
 
@@ -108,17 +91,18 @@ def _refuse_users_folder(workdir: epath.Path) -> None:
         )
 
 
-def _lock(workdir: epath.Path, held: contextlib.ExitStack) -> bool:
-    """A lock dies with its process and a lease soon after, so a dead run never keeps out its restart."""
-    try:
-        if buckets.in_bucket(workdir):
-            held.enter_context(buckets.lease(workdir))
-        else:
-            held.enter_context(filelock.FileLock(workdir / ".lock", blocking=False))
-            remove_dead_drafts(workdir)
-    except (filelock.Timeout, BlockingIOError):
-        return False
-    return True
+def _lock(workdir: epath.Path, held: contextlib.ExitStack) -> None:
+    """The leader takes the lock, and every host stops if it cannot."""
+    refusal = None
+    if hosts.is_leader():
+        try:
+            held.enter_context(OutputFolder(workdir, "--workdir").locked())
+        except UserError as error:
+            refusal = error
+    if hosts.anywhere(refusal is not None):
+        raise refusal or UserError(f"Process 0 cannot lock {workdir}. See its error.")
+    if hosts.is_leader() and not buckets.in_bucket(workdir):
+        remove_dead_drafts(workdir)
 
 
 def _set_aside_damaged_model(folder: epath.Path) -> None:
@@ -128,38 +112,25 @@ def _set_aside_damaged_model(folder: epath.Path) -> None:
             folder.rmtree(missing_ok=True)
     elif folder.exists():
         try:
-            model.read_model(folder)
+            read_model(folder)
         except (UserError, FileNotFoundError) as error:
             aside = folder.with_name(f"damaged_model_{uuid.uuid4().hex[:4]}")
             log.warning("Moving the model to %s, and writing it again: %s", aside, error)
             folder.rename(aside)
 
 
-def has_results(workdir: epath.Path) -> bool:
-    stored = read_versioned(workdir / CONFIG_FILE) if is_ours(workdir / CONFIG_FILE) else None
-    if (
-        stored
-        and "config" in stored
-        and not all(isinstance(stored.get(x), dict) for x in ("config", "sha256"))
-    ):
-        raise UserError(f"{workdir / CONFIG_FILE} is damaged. Restore it, or choose another --workdir.")
-    if stored and "config" not in stored:
-        raise UserError(f"{workdir} holds a model and not a run. Choose another --workdir.")
-    results = [*workdir.glob("checkpoints/*"), *workdir.glob(MODEL_FOLDER), *workdir.glob(METRICS_FILE)]
-    if results and not stored:
-        raise UserError(f"{results[0]} is not from a run of ours. Choose another --workdir.")
-    return bool(results)
-
-
-def _check_same(workdir: epath.Path, config: Config, hashes: dict, images: dict, unused: Unused) -> None:
+def _check_same(
+    workdir: epath.Path, config: Config, hashes: dict[str, str], images: Images, unused: Unused
+) -> None:
     stored = read_versioned(workdir / CONFIG_FILE)
     changed = config.changes_from(dict(flatten(stored["config"])))
-    idle = unused(keys) if (keys := [key for key in changed if key not in config.free()]) else ()
+    keys = [key for key in changed if key not in config.free()]
+    idle = unused(keys) if keys else ()
     changes = [f"{key} was {changed[key][0]} and is now {changed[key][1]}" for key in keys if key not in idle]
     differing = [name for name, digest in hashes.items() if stored["sha256"].get(name) != digest]
     changes += [f"its {name} differs" for name in differing]
-    if "training set" in differing and (workdir / _IMAGES_FILE).exists():
-        earlier = read_json(workdir / _IMAGES_FILE)
+    if "training set" in differing and (workdir / IMAGES_FILE).exists():
+        earlier = read_json(workdir / IMAGES_FILE)
         edited = {name for name in images.keys() & earlier.keys() if images[name] != earlier[name]}
         kinds = {"new": images.keys() - earlier, "gone": earlier.keys() - images, "changed": edited}
         changes += [f"{kind}: {some_of(names, 3)}" for kind, names in kinds.items() if names]
@@ -167,7 +138,8 @@ def _check_same(workdir: epath.Path, config: Config, hashes: dict, images: dict,
         raise UserError(f"{workdir} holds another run: {'; '.join(changes)}. Choose another --workdir.")
 
 
-def run_behind(source: epath.Path) -> epath.Path | None:
+def run_behind(source: epath.PathLike) -> epath.Path | None:
     """The run's folder, if `source` is a run or the model inside one."""
-    run = source.parent if source.name == MODEL_FOLDER else source
+    path = as_path(source)
+    run = path.parent if path.name == MODEL_FOLDER else path
     return run if is_ours(run / CONFIG_FILE) and "config" in read_versioned(run / CONFIG_FILE) else None

@@ -1,29 +1,24 @@
 """One training step: draws, loss, gradients and update, in one program over all devices."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
-from ml_collections import ConfigDict
 
 from pdisco_jax.backbones.base import Params
 from pdisco_jax.data.batches import Batch
 from pdisco_jax.methods.base import Loss, Method, Microbatch, Stage
 from pdisco_jax.runtime import devices
 from pdisco_jax.runtime.devices import BATCH_AXIS, REPLICATED
-from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.rng import random_key
+from pdisco_jax.training.layout import BY_MICROBATCH
 from pdisco_jax.training.optimizer import make_optimizer
-
-# A batch is [microbatches, images of each, ...], and the devices share each microbatch.
-BY_MICROBATCH = PartitionSpec(None, BATCH_AXIS)
 
 
 class TrainState(struct.PyTreeNode):
@@ -31,50 +26,6 @@ class TrainState(struct.PyTreeNode):
     params: Params  # the trained ones
     optimizer: optax.OptState
     average: Params  # empty without weight averaging
-
-
-Step = Callable[[TrainState, Params, Batch], tuple[TrainState, dict[str, Array]]]
-
-
-@dataclasses.dataclass(frozen=True)
-class BatchPlan:
-    """How a batch is cut into microbatches, whose gradients are accumulated, and over devices."""
-
-    mesh: Mesh
-    microbatches: int
-
-    @classmethod
-    def of(cls, train: ConfigDict) -> Self:
-        mesh = devices.make_mesh(train.num_devices)
-        batch, group = train.batch_size, train.group_size
-        if batch % mesh.size:
-            raise UserError(
-                f"{mesh.size} devices cannot share a batch of {batch}. "
-                "Change train.batch_size or train.num_devices."
-            )
-        possible = [n for n in range(1, batch + 1) if batch % (n * math.lcm(group, mesh.size)) == 0]
-        one_group_each = max(n for n in possible if n == 1 or batch >= n * group * mesh.size)
-        microbatches = train.accumulation_steps or one_group_each
-        if microbatches not in possible:
-            raise UserError(
-                f"train.accumulation_steps is {microbatches}, but a microbatch needs whole groups of "
-                f"{group} that {mesh.size} devices can share. Choose from {', '.join(map(str, possible))}."
-            )
-        return cls(mesh, microbatches)
-
-    def suited_to(self, method: Method, names: Iterable[str]) -> Self:
-        """One microbatch, if the loss or a batch norm among these parameters spans the batch."""
-        whole = method.spans_batch or method.trains_batch_norms(names)
-        if whole and method.config.train.accumulation_steps > 1:
-            raise UserError(
-                "This recipe needs the whole batch at once, so train.accumulation_steps must be 0 or 1. "
-                "To save memory, set train.remat."
-            )
-        return dataclasses.replace(self, microbatches=1) if whole else self
-
-    def place(self, batch: Batch) -> Batch:
-        cut = jax.tree.map(lambda x: x.reshape(self.microbatches, -1, *x.shape[1:]), batch)
-        return devices.place(cut, self.mesh, BY_MICROBATCH)
 
 
 def split_params(method: Method, params: Params) -> tuple[Params, Params]:
@@ -115,7 +66,8 @@ def gradients(
             # A group whose rate is 0 stays in the state, and so in checkpoints, but costs no backward pass.
             held = {name: x for name, x in trained.items() if not method.rate(name, stage)}
             loss = method.loss(trained | jax.lax.stop_gradient(held) | frozen, microbatch, stage)
-            total = method.total_loss(terms := method.terms(loss, microbatch.labels))
+            terms = method.terms(loss, microbatch.labels)
+            total = method.total_loss(terms)
             return total, (loss, {f"loss/{name}": x for name, x in (terms | {"total": total}).items()})
 
         grads, (loss, logged) = jax.grad(loss_of, has_aux=True)(trained)
@@ -129,7 +81,9 @@ def gradients(
     return jax.lax.pmean(_accumulate(one_microbatch, inputs, microbatches), BATCH_AXIS)
 
 
-def _accumulate(function: Callable, inputs: tuple[Batch, Array], microbatches: int) -> Gradients:
+def _accumulate(
+    function: Callable[[tuple[Batch, Array]], Gradients], inputs: tuple[Batch, Array], microbatches: int
+) -> Gradients:
     first, traced_once = jax.tree.map(lambda x: x[0], inputs), jax.jit(function)
     if microbatches == 1:
         return function(first)
@@ -138,7 +92,8 @@ def _accumulate(function: Callable, inputs: tuple[Batch, Array], microbatches: i
     return optax.tree.scale(1 / microbatches, total)
 
 
-def make_step(method: Method, stage: Stage, steps_per_epoch: int, mesh: Mesh) -> Step:
+def make_step(method: Method, stage: Stage, steps_per_epoch: int, mesh: Mesh) -> jax.stages.Wrapped:
+    """The jitted function from a state, the frozen parameters and a batch to the next state and its log."""
     config, optimizer = method.config, make_optimizer(method, stage, steps_per_epoch)
 
     def step(state: TrainState, frozen: Params, batch: Batch) -> tuple[TrainState, dict[str, Array]]:

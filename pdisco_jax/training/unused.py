@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from pdisco_jax.backbones.base import Params
-from pdisco_jax.inference.encoder import trace_extras
 from pdisco_jax.methods.base import Method, Microbatch, Stage, training_keys
+from pdisco_jax.pipeline.encoder import trace_extras
 from pdisco_jax.runtime.devices import BATCH_AXIS
 
 
@@ -32,7 +32,7 @@ def unused_settings(method: Method, backbones: Params, keys: Collection[str]) ->
 
     if weights := [key for key in keys if key.startswith("loss.")]:
         weighted = copy.deepcopy(config).override(dict.fromkeys(weights, 1))  # a term at 0 may be skipped
-        probe = type(method)(weighted, method.network.backbone.spec, method.task)
+        probe = type(method)(weighted, method.network.spec, method.task)
         live = {f"loss.{name}" for stage in stages for name in _live_terms(probe, params, stage)}
         reason = "that loss reaches no parameter that learns"
         if config.optimizer.rates.get("prototypes") == 0:

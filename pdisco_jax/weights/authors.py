@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from pdisco_jax.backbones.base import Spec
+from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.views import UNNORMALISED, Normalisation
+from pdisco_jax.methods.network import Network
 from pdisco_jax.methods.pdiscoformer.head import PartHead
+from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.weights import key_table
 from pdisco_jax.weights.backbone import recognise, rows_of, timm_name
 from pdisco_jax.weights.key_table import Row, matrix, side_of
-from pdisco_jax.weights.model import Model
 from pdisco_jax.weights.settings import Settings
 from pdisco_jax.weights.tensors import Tensors
 
@@ -28,7 +30,7 @@ def has_head(tensors: Tensors) -> bool:
     return _PROTOTYPES in tensors or _CLASSIFIER in tensors
 
 
-def from_torch(tensors: Tensors, settings: Settings | None = None) -> Model:
+def from_torch(tensors: Tensors, settings: Settings | None = None) -> PartModel:
     settings = settings or Settings()
     is_original = any(key.startswith(_UNUSED_NORM) for key in tensors)
     spec, tensors = recognise(
@@ -51,34 +53,29 @@ def from_torch(tensors: Tensors, settings: Settings | None = None) -> Model:
     )
     params = key_table.from_torch(_key_table(spec, head), tensors)
     method = "pdisconet" if modulation == "scale" else "pdiscoformer"
-    return Model(
-        method,
-        spec,
-        head,
-        params,
-        normalisation=UNNORMALISED if is_original else Normalisation(spec.mean, spec.std),
-    )
+    normalisation = UNNORMALISED if is_original else Normalisation(spec.mean, spec.std)
+    return PartModel(Network(spec.module(Compute()), head, normalisation), params, method=method)
 
 
-def to_torch(model: Model) -> Tensors:
-    spec = model.backbone
-    assert isinstance(model.head, PartHead)
+def to_torch(model: PartModel) -> Tensors:
+    spec = model.network.spec
+    assert isinstance(model.network.head, PartHead)
     if spec.output not in (("joined", "joined_at_corners") if "joined" in spec.outputs else ("final",)):
         raise UserError("The authors' code has no model that reads this output of the backbone.")
     if getattr(spec, "rotary", False):
         raise UserError("The authors' code has no DINOv3. `--to backbone` writes the backbone for timm.")
-    if not model.head.num_classes:
+    if not model.network.head.num_classes:
         raise UserError("The authors' model needs a classifier, and this one was trained with no labels.")
-    tensors = key_table.to_torch(_key_table(spec, model.head), model.params)
+    tensors = key_table.to_torch(_key_table(spec, model.network.head), model.params)
     if spec.output == "joined_at_corners":
         starts = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
         tensors |= {_UNUSED_NORM + name: np.full(11, start, np.float32) for name, start in starts.items()}
     return tensors
 
 
-def hub_config(model: Model) -> dict[str, Any]:
+def hub_config(model: PartModel) -> dict[str, Any]:
     """The arguments that the authors' `from_pretrained` builds their model with."""
-    head = model.head
+    head = model.network.head
     assert isinstance(head, PartHead)
     return {
         "num_landmarks": head.num_parts,
@@ -91,12 +88,12 @@ def hub_config(model: Model) -> dict[str, Any]:
     }
 
 
-def flags(model: Model) -> str:
+def flags(model: PartModel) -> str:
     """The authors' options that a state dict cannot carry."""
     config = hub_config(model)
     words = [
-        f"--model_arch {timm_name(model.backbone)} --num_parts {config['num_landmarks']}",
-        f"--image_size {model.backbone.image_size} --modulation_type {config['modulation_type']}",
+        f"--model_arch {timm_name(model.network.spec)} --num_parts {config['num_landmarks']}",
+        f"--image_size {model.network.spec.image_size} --modulation_type {config['modulation_type']}",
         *(f"--{name}" for name in ("gumbel_softmax", "gumbel_softmax_hard") if config[name]),
         f"--gumbel_softmax_temperature {config['gumbel_softmax_temperature']}",
     ]

@@ -11,14 +11,16 @@ from pdisco_jax.config.settings import check_setting
 from pdisco_jax.data.views import UNNORMALISED, Normalisation
 from pdisco_jax.methods.pdiscoformer.head import PartHead
 from pdisco_jax.methods.prototypes.head import PrototypeHead
+from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path, atomically, refuse_existing, write_json
 from pdisco_jax.weights import authors, prototype_authors
 from pdisco_jax.weights.backbone import Backbone, timm_config, timm_name
 from pdisco_jax.weights.card import model_card
+from pdisco_jax.weights.formats import CONFIG_FILE
 from pdisco_jax.weights.loading import load_weights
-from pdisco_jax.weights.model import Model, save_model
-from pdisco_jax.weights.settings import CONFIG_FILE, Settings
+from pdisco_jax.weights.model import backbone_of, save_model
+from pdisco_jax.weights.settings import Settings
 from pdisco_jax.weights.tensors import FILE_SUFFIXES, TORCH_SUFFIXES, WEIGHTS_FILE, Tensors, write_tensors
 
 log = logging.getLogger(__name__)
@@ -36,8 +38,8 @@ def convert(
     destination = as_path(destination)
     refuse_existing(destination)
     weights = load_weights(source, method)
-    if to == "backbone" and isinstance(weights, Model):
-        weights = weights.without_head()
+    if to == "backbone" and isinstance(weights, PartModel):
+        weights = backbone_of(weights)
     if class_names and (to != "jax" or isinstance(weights, Backbone)):
         raise UserError("Only a model folder can hold class names. Leave out --data.")
 
@@ -50,7 +52,7 @@ def convert(
         _write_state_dict(weights.to_torch(), destination, timm_config(weights.spec))
     elif to == "torch":
         _write_for_the_authors(weights, destination)
-        if weights.second_look:
+        if weights.localizer:
             log.warning(
                 "The authors' model has no second look and no outline, so both are left out. Give it each "
                 "object's crop (`model.preprocess`) for the same labels. Its parts will spill over the edges."
@@ -59,25 +61,26 @@ def convert(
         raise UserError(f"A model is a folder, unlike {destination}. For PyTorch's layout, add --to torch.")
     else:
         if class_names:
-            weights = dataclasses.replace(weights, class_names=weights.names_for(class_names))
+            weights = weights.replace(class_names=weights.names_for(class_names))
         save_model(weights, destination, model_card(weights))
 
 
-def _resized(weights: Model | Backbone, image_size: int) -> Model | Backbone:
+def _resized(weights: PartModel | Backbone, image_size: int) -> PartModel | Backbone:
     check_setting("data.image_size", image_size)
     if isinstance(weights, Backbone):
         return weights.resized(image_size)
-    spec, params = weights.backbone.resized(weights.params, image_size)
-    return dataclasses.replace(weights, backbone=spec, params=params)
+    spec, params = weights.network.spec.resized(weights.params, image_size)
+    network = dataclasses.replace(weights.network, backbone=weights.network.backbone.clone(spec=spec))
+    return weights.replace(network=network, params=params)
 
 
-def _write_for_the_authors(model: Model, destination: epath.Path) -> None:
-    if model.merged:
+def _write_for_the_authors(model: PartModel, destination: epath.Path) -> None:
+    if model.parts.merged:
         raise UserError(
             "The authors' model cannot merge or drop parts. Convert the model that this was edited from."
         )
-    if type(model.head) is PartHead:  # a subclass may hold more than the authors' layout can
-        tensors, spec = authors.to_torch(model), model.backbone
+    if type(model.network.head) is PartHead:  # a subclass may hold more than the authors' layout can
+        tensors, spec = authors.to_torch(model), model.network.spec
         if destination.suffix.lower() == ".pt":
             # These are their snapshot's fields, of which evaluation reads the first.
             write_tensors(
@@ -90,9 +93,11 @@ def _write_for_the_authors(model: Model, destination: epath.Path) -> None:
             log.info(
                 "Give `from_pretrained` timm_backbone=%r, input_size=%d.", timm_name(spec), spec.image_size
             )
-        if model.normalisation not in (Normalisation(), UNNORMALISED):
-            log.warning("Their code normalises as for ImageNet. Change that to %s.", model.normalisation)
-    elif type(model.head) is not PrototypeHead:
+        if model.network.normalisation not in (Normalisation(), UNNORMALISED):
+            log.warning(
+                "Their code normalises as for ImageNet. Change that to %s.", model.network.normalisation
+            )
+    elif type(model.network.head) is not PrototypeHead:
         raise UserError("Only PDiscoFormer's, PDiscoNet's and part prototypes' heads have a PyTorch form.")
     elif destination.suffix.lower() not in TORCH_SUFFIXES:
         raise UserError("The authors keep part prototypes in a ckpt.pth. Name a .pth file.")

@@ -1,16 +1,18 @@
 """Opens backbones and models from wherever users keep them."""
 
+from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
 from pdisco_jax.weights import authors, prototype_authors
 from pdisco_jax.weights.backbone import Backbone
 from pdisco_jax.weights.checkpoint import network_in
-from pdisco_jax.weights.model import CONFIG_FILE, MODEL_FOLDER, Model, is_ours, read_model
+from pdisco_jax.weights.formats import CONFIG_FILE, MODEL_FOLDER, is_ours
+from pdisco_jax.weights.model import read_model
 from pdisco_jax.weights.settings import Settings
 from pdisco_jax.weights.tensors import is_hub_id, locate, read_tensors
 
 
-def load_weights(source: str, method: str | None = None) -> Model | Backbone:
+def load_weights(source: str, method: str | None = None) -> PartModel | Backbone:
     """Opens a run, a model folder, a PyTorch checkpoint or a Hugging Face id. `method` is the user's own."""
     source, choice = split_choice(source)
     folder = as_path(source)
@@ -38,7 +40,7 @@ def split_choice(source: str) -> tuple[str, str]:
     return (path, choice) if mark and not as_path(source).exists() else (source, "")
 
 
-def load_model(source: str, method: str | None = None) -> Model:
+def load_model(source: str, method: str | None = None) -> PartModel:
     weights = load_weights(source, method)
     if isinstance(weights, Backbone):
         raise UserError(f"{source} is a backbone with no part head. Train a model on it with `pdisco train`.")

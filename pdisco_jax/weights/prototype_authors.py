@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.backbones.vit import SIZES, ViTSpec
+from pdisco_jax.methods.network import Network
 from pdisco_jax.methods.prototypes.head import PrototypeHead
+from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.weights import key_table, vit
 from pdisco_jax.weights.key_table import Row, side_of
-from pdisco_jax.weights.model import Model
 from pdisco_jax.weights.settings import Settings
 from pdisco_jax.weights.tensors import Tensors
 from pdisco_jax.weights.torch_files import HPARAMS
@@ -24,7 +26,7 @@ def has_head(tensors: Tensors) -> bool:
     return "prototypes" in tensors and any(key.startswith(BACKBONE) for key in tensors)
 
 
-def from_torch(tensors: Tensors) -> Model:
+def from_torch(tensors: Tensors) -> PartModel:
     settings = {key.removeprefix(HPARAMS): x.item() for key, x in tensors.items() if key.startswith(HPARAMS)}
     weights = {key.removeprefix(BACKBONE): x for key, x in tensors.items() if not key.startswith(HPARAMS)}
     spec, weights = vit.recognise(weights, Settings())
@@ -35,12 +37,12 @@ def from_torch(tensors: Tensors) -> Model:
         temperature=settings.get("temperature", PrototypeHead.temperature),
     )
     spec, params = spec.resized(key_table.from_torch(_key_table(spec, head), weights), _IMAGE_SIZE)
-    return Model("prototypes", spec, head, params, framing="box")
+    return PartModel(Network(spec.module(Compute()), head, framing="box"), params, method="prototypes")
 
 
-def to_torch(model: Model) -> tuple[Tensors, dict[str, Any]]:
+def to_torch(model: PartModel) -> tuple[Tensors, dict[str, Any]]:
     """The state dict, and the `hparams` that their evaluation reads."""
-    spec, head = model.backbone, model.head
+    spec, head = model.network.spec, model.network.head
     assert isinstance(head, PrototypeHead)
     if head.concepts:
         raise UserError("The authors' code has no concept bottleneck, so this model has no form there.")

@@ -6,8 +6,9 @@ from typing import Any, Self
 from etils import epath
 
 from pdisco_jax.runtime.files import read_json
+from pdisco_jax.weights.formats import CONFIG_FILE
 
-CONFIG_FILE, PREPROCESSOR_FILE = "config.json", "preprocessor_config.json"
+PREPROCESSOR_FILE = "preprocessor_config.json"
 
 _SATELLITE = {
     "mean": (0.430, 0.411, 0.296),

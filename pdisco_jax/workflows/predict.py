@@ -1,41 +1,49 @@
 """Predicts for files and folders, and writes a table, overlays, masks and COCO annotations."""
 
-import decimal
 import functools
-import itertools
+import hashlib
 import json
 import logging
 import math
 import os
-import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import numpy as np
 from etils import epath
-from PIL import Image
 
+from pdisco_jax.backbones.base import fingerprint, within
 from pdisco_jax.data import workers
 from pdisco_jax.data.annotations.taught_masks import COCO_FILE
 from pdisco_jax.data.folders.label_tables import LabelTable
 from pdisco_jax.data.folders.listing import files_under, photos_among
-from pdisco_jax.data.images.files import THREADS
-from pdisco_jax.inference.predictor import PhotoOutputs, Predictor
-from pdisco_jax.masks.measures import Measures
+from pdisco_jax.data.images.files import DECODED_PIXELS, THREADS
+from pdisco_jax.inference.predictor import Predictor
+from pdisco_jax.pipeline.model import PartModel
+from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.report import overlays
+from pdisco_jax.report.explanations import Explainer
 from pdisco_jax.report.photo_files import PhotoFiles, photo_files
+from pdisco_jax.report.prediction_table import (
+    Cell,
+    CocoImage,
+    coco_file,
+    picture_kinds,
+    table_headings,
+    table_row,
+)
 from pdisco_jax.runtime.devices import one_blas_thread
 from pdisco_jax.runtime.errors import UserError, some_of
-from pdisco_jax.runtime.escaping import csv_bytes, valid_unicode
-from pdisco_jax.runtime.files import as_path, is_output, mark_as_output, refuse_existing
+from pdisco_jax.runtime.escaping import csv_bytes
+from pdisco_jax.runtime.files import as_path, atomically, is_output, mark_as_output, refuse_existing
 from pdisco_jax.runtime.outputs import OutputFolder
-from pdisco_jax.runtime.progress import in_threads, progress_bar
+from pdisco_jax.runtime.progress import with_progress
+from pdisco_jax.runtime.threads import in_threads
+from pdisco_jax.weights.model import all_weights, describe
 
 log = logging.getLogger(__name__)
 
 TABLE_FILE = "predictions.csv"
-_PART_COLUMNS = ("presence", "x", "y", "area", "logit", "share")
-_MEASURE_COLUMNS = ("name", "pixels", "colour")
+_MODEL_FILE = ".pdisco_model"  # says which model's outputs a folder holds
+_PICTURE_FOLDERS = ("overlays", "masks", "explanations")
 
 
 def find_photos(sources: Sequence[str]) -> dict[epath.Path, str]:
@@ -59,124 +67,92 @@ def refuse_unread(unread: Sequence[epath.Path], total: int) -> None:
 
 @one_blas_thread
 def predict_files(
-    model: Predictor,
+    predictor: Predictor,
     photos: dict[epath.Path, str],
     out: epath.Path,
     pictures: bool = True,
     tables: Sequence[epath.PathLike] = (),
 ) -> list[epath.Path]:
-    """Returns the photos that could not be read, after finishing the others. `tables` lend their columns."""
-    kinds = ["overlay", "mask", *["explanation"] * model.stored.head.parts_per_class]
-    folders = [out / f"{kind}s" for kind in kinds if pictures]
-    refuse_existing(*(folder for folder in folders if not is_output(folder)))
-    target, files = OutputFolder(out), [_file_of(x, y) for x in kinds for y in photos.values()]
-    target.require_replaceable([TABLE_FILE, *[COCO_FILE, *files] * pictures])
-    lent = (
-        LabelTable.read(tables, list(map(os.path.abspath, photos)))
-        if tables
-        else LabelTable("", [None] * len(photos), [])
-    )
-    for folder in folders:
-        mark_as_output(folder)
-    unread, lent_headings = [], lent.headings
+    """Predicts, and writes the outputs.
+
+    Args:
+      predictor: the model.
+      photos: from `find_photos`.
+      out: the folder for the outputs.
+      pictures: whether to write overlays, masks and the COCO file beside the table.
+      tables: the user's own, whose columns are carried into ours.
+
+    Returns:
+      The photos that could not be read. The others are finished.
+    """
+    model, paths, names = predictor.model, list(photos), list(photos.values())
+    kinds = picture_kinds(model) if pictures else []
+    lent = LabelTable.read(tables, list(map(os.path.abspath, paths))) if tables else None
+    refuse_existing(*(out / f"{kind}s" for kind in kinds if not is_output(out / f"{kind}s")))
+    target = OutputFolder(out)
 
     def finish(
-        path: epath.Path, photo: Any, drawn: PhotoFiles | None, own: Any
-    ) -> tuple[list[Any], Any] | None:
+        draw: Callable[[PhotoResult], PhotoFiles | None], result: PhotoResult
+    ) -> tuple[int, list[Cell], CocoImage] | None:
+        """Draws and writes one photo's files, and gives its index, its row and its shapes."""
+        index, size = result.example.index, result.example.image.size()
+        with DECODED_PIXELS.reserve(math.prod(size)):
+            drawn = draw(result)
         if drawn is None:
-            log.error("%s", photo)
-            unread.append(path)
             return None
-        measures, contents, evidence = drawn.measures, drawn.pictures, model.explainer.evidence(photo.outputs)
-        if pictures and evidence:
-            picture = model.explainer.picture(Image.fromarray(photo.windows.squares[0]), evidence)
-            contents["explanation"] = overlays.encoded(picture, "JPEG")
-        files = {_file_of(kind, photos[path]): content for kind, content in contents.items()}
-        for relative, content in files.items():
-            target.write(relative, content)
-        concepts = ["; ".join(evidence.concepts)] if evidence and model.concept_names else []
-        row = [str(path), *_scores(model, photo, measures), *concepts, *(files or [""] * len(kinds))]
-        row += [" ".join(model.flags_of(photo)), *_measures(model, measures)]
-        row += [_as_given((own or {}).get(heading, "")) for heading in lent_headings]
-        return row, (photos[path], photo.windows.size, drawn.shapes)
+        contents, explainer = drawn.pictures, Explainer.of(model)
+        if pictures and (evidence := explainer.evidence(result.main.outputs)):
+            contents["explanation"] = overlays.encoded(explainer.picture(result.square(), evidence), "JPEG")
+        files = {kind: _file_of(kind, names[index]) for kind in contents}
+        for kind, content in contents.items():
+            target.write(files[kind], content)
+        lent_cells = [(lent.rows[index] or {}).get(heading, "") for heading in lent.headings] if lent else []
+        row = [str(paths[index]), *table_row(model, result, drawn.measures, files, lent_cells)]
+        return index, row, CocoImage(names[index], size, drawn.shapes)
 
-    outputs, again = itertools.tee(model.stream(photos, whole=True))
-    readable = (None if isinstance(x, UserError) else (x.windows, x.maps) for x in again)
-    draw = functools.partial(photo_files, model.part_names, pictures)
-    drawn = workers.mapped(draw, readable, workers.count_for_drawing(len(photos)))
-    finished = in_threads(
-        lambda each: finish(*each), zip(photos, outputs, drawn, lent.rows, strict=True), THREADS
-    )
-    done = list(filter(None, progress_bar(finished, "Predicting", len(photos), "photo")))
-    if pictures:
-        target.write(COCO_FILE, _coco([shapes for _, shapes in done], model.part_names))
-    headings = [
-        "path",
-        "label",
-        "probability",
-        *_by_part(_PART_COLUMNS, model),
-        *["concepts"] * bool(model.concept_names),
-    ]
-    headings += [*kinds, "flags", *_by_part(_MEASURE_COLUMNS, model)]
-    flagged = sum(bool(row[headings.index("flags")]) for row, _ in done)
-    headings += [f"given_{x}" if x.casefold() in headings else x for x in lent_headings]
-    target.write(TABLE_FILE, csv_bytes([headings, *(row for row, _ in done)]))
-    if flagged:
-        log.warning("%d of %d photos are flagged. See the table's `flags` column.", flagged, len(done))
-    return unread
+    with target.locked():
+        replaced = [TABLE_FILE, *(_file_of(kind, name) for kind in kinds for name in names)]
+        target.require_replaceable([*replaced, COCO_FILE] if pictures else replaced)
+        _remove_other_models_outputs(target, model)
+        for kind in kinds:
+            mark_as_output(out / f"{kind}s")
+
+        results = predictor.runner.stream(paths, whole=True, skip_unreadable=True)
+        draw_here = functools.partial(photo_files, part_names=model.part_names, with_pictures=pictures)
+        with workers.in_processes(draw_here, workers.count_for_drawing(len(paths))) as draw:
+            finished = in_threads(functools.partial(finish, draw), results, THREADS)
+            done = [photo for photo in with_progress(finished, "Predicting", len(paths)) if photo]
+
+        headings, rows = table_headings(model, lent.headings if lent else ()), [row for _, row, _ in done]
+        if pictures:
+            target.write(COCO_FILE, coco_file(model, [shapes for _, _, shapes in done]))
+        target.write(TABLE_FILE, csv_bytes([headings, *rows]))
+
+    if flagged := sum(bool(row[headings.index("flags")]) for row in rows):
+        log.warning("%d of %d photos are flagged. See the table's `flags` column.", flagged, len(rows))
+    read = {index for index, _, _ in done}
+    return [path for index, path in enumerate(paths) if index not in read]
 
 
-def _by_part(columns: Sequence[str], model: Predictor) -> list[str]:
-    return [f"part{n}_{column}" for n in range(1, model.num_parts + 1) for column in columns]
-
-
-def _scores(model: Predictor, photo: PhotoOutputs, measures: Measures) -> list[Any]:
-    """The label, its probability, and each part's `_PART_COLUMNS`."""
-    label, probability, scores = "", np.nan, [np.full(model.num_parts, np.nan)] * 2
-    if photo.outputs.logits is not None:
-        contributions = np.asarray(photo.outputs.contributions)
-        best = (logits := contributions.sum(axis=0)).argmax()
-        # A softmax ignores what all classes share, so a part's share is of the lead over the mean class.
-        leads = contributions[:, best] - contributions.mean(axis=1)
-        label, probability = model.class_names[best], model.stored.trust.probabilities(logits)[best]
-        scores = [contributions[:, best], leads / (leads.sum() or 1)]
-    presence, areas = (
-        photo.windows.join(photo.maps)[..., :-1].max(axis=(0, 1)),
-        measures.pixels / math.prod(photo.windows.size),
-    )
-    columns = np.column_stack([presence, measures.centroids, areas, *scores])
-    return [label, *(None if np.isnan(x) else float(f"{x:.6g}") for x in (probability, *columns.ravel()))]
-
-
-def _measures(model: Predictor, measures: Measures) -> list[Any]:
-    colours = [
-        "" if np.isnan(x).any() else "#" + bytes(x.round().astype(np.uint8)).hex() for x in measures.colours
-    ]
-    return [
-        cell
-        for part in zip(model.part_names, measures.pixels.tolist(), colours, strict=True)
-        for cell in part
-    ]
-
-
-def _as_given(cell: str) -> Any:
-    """A negative number stays a number, and is not escaped as a formula would be."""
-    return decimal.Decimal(cell) if re.fullmatch(r"-\d+(\.\d+)?", cell) else cell
-
-
-def _coco(photos: Sequence[Any], part_names: Sequence[str]) -> bytes:
-    images, annotations = [], list[dict[str, Any]]()
-    for number, (name, (width, height), parts) in enumerate(photos, start=1):
-        images.append({"id": number, "file_name": valid_unicode(name), "width": width, "height": height})
-        for part, shape in parts.items():
-            annotations.append(
-                {"id": len(annotations) + 1, "image_id": number, "category_id": part, "iscrowd": 0, **shape}
-            )
-    categories = [{"id": n, "name": name, "supercategory": ""} for n, name in enumerate(part_names, start=1)]
-    about = {"info": {"description": "Parts found by pdisco_jax"}, "licenses": []}
-    return json.dumps(
-        about | {"categories": categories, "images": images, "annotations": annotations}
-    ).encode()
+def _remove_other_models_outputs(target: OutputFolder, model: PartModel) -> None:
+    """Leaves no mask of one model beside the table of another, even if this call is killed half way."""
+    # The backbone is slow to hash, and two models with the same head have the same one.
+    weights = all_weights(model.replace(params=within("head", model.params)))
+    identity = hashlib.sha256((json.dumps(describe(model)) + fingerprint(weights)).encode()).hexdigest()
+    record = target.path / _MODEL_FILE
+    if record.exists() and record.read_text() == identity:
+        return
+    folders = [target.path / name for name in _PICTURE_FOLDERS if is_output(target.path / name)]
+    earlier = [str(file.relative_to(target.path)) for folder in folders for file in files_under(folder)]
+    if folders:  # Otherwise a file of that name is the user's own.
+        earlier.insert(0, COCO_FILE)
+    target.require_replaceable(earlier)  # A corrected mask is never deleted.
+    if folders:
+        log.info("Removing the outputs of another model from %s.", target.path)
+    for name in (TABLE_FILE, *earlier):
+        target.remove(name)
+    with atomically(record) as draft:
+        draft.write_text(identity)
 
 
 def _file_of(kind: str, photo: str) -> str:

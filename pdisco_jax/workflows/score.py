@@ -53,8 +53,8 @@ def score_files(found: epath.PathLike, truths: Sequence[Any], background: int | 
 def _scores(pairs: Iterable[Any], background: int | None, are_maps: bool = False) -> dict[str, Any]:
     masks = PhotoMasks((name, _numbered(x, true.shape, background, name), true) for name, x, true in pairs)
     if background is None:
-        _check_background(masks.counts, are_maps)
-    return masks.compute() | {"images": masks.photos}
+        _check_background(masks.counts(), are_maps)
+    return masks.compute() | {"images": len(masks)}
 
 
 def _numbered(found: np.ndarray, shape: tuple[int, ...], background: int | None, name: str) -> np.ndarray:

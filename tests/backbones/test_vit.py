@@ -52,7 +52,7 @@ def test_a_freshly_expanded_backbone_equals_the_original(count):
     spec, params = model.backbone.expanded(model.params, count)
     network, expected = (
         Network(ViT(spec), None),
-        Network(ViT(model.backbone), None).tokens(model.params, waves(98)),
+        Network(ViT(model.network.spec), None).tokens(model.params, waves(98)),
     )
     features = network.features(params, waves(98))
     assert (spec.depth, "stream" in features) == (2 + count, True)
@@ -77,16 +77,16 @@ def test_each_inserted_block_copies_the_one_before_it(count, places):
 
 def test_rollout_and_keys_follow_from_each_blocks_projections():
     model, product = tiny_model(), np.eye(54)
-    _, state = ViT(model.backbone).apply(
-        backbone_variables(model.backbone, model.params), waves(98), mutable="intermediates"
+    _, state = ViT(model.network.spec).apply(
+        backbone_variables(model.network.spec, model.params), waves(98), mutable="intermediates"
     )
     for index in range(2):
         query, key = (np.array(x[0, :, 0]) for x in state["intermediates"]["query_and_key"][index])
         mixed = softmax(query @ key.T / 8, axis=1) + np.eye(54)
         product = mixed / mixed.sum(axis=1, keepdims=True) @ product
-    features = Network(ViT(model.backbone), None).features(model.params, waves(98), rollout=True)
+    features = Network(ViT(model.network.spec), None).features(model.params, waves(98), rollout=True)
     assert_close(features["rollout"].ravel() / 49, product[0, 5:], 1e-6)
-    of_keys = Network(ViT(dataclasses.replace(model.backbone, output="keys")), None)
+    of_keys = Network(ViT(dataclasses.replace(model.network.spec, output="keys")), None)
     assert_close(of_keys.tokens(model.params, waves(98)).reshape(49, -1), key[5:], 1e-6)
 
 

@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pytest
 
-from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.methods.baselines import dino_kmeans
 from pdisco_jax.weights.loading import load_model
@@ -62,7 +61,7 @@ def test_it_trains_scores_reports_and_predicts(name, cub, tmp_path, pdisco, monk
 
     if name == "protopnet":  # After projection, each prototype is at no distance from a training patch.
         model, examples = load_model(str(run)), open_dataset(str(cub)).train
-        network = model.network(Compute())
+        network = model.network
         tokens = network.tokens(
             model.params, network.normalisation(np.stack(list(map(network.view.plain, examples))))
         )

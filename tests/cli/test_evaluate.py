@@ -6,7 +6,6 @@ from safetensors.numpy import save_file
 
 from pdisco_jax import cli
 from pdisco_jax.data.sources import open_dataset
-from pdisco_jax.inference import evaluation
 from tests.helpers import DATA, TINY, as_flags, cub10_tensors, tiny_settings
 from tests.layouts import write_cub, write_ood, write_seg, write_tfds
 
@@ -30,9 +29,9 @@ def cub10_model(real_data, tmp_path_factory):
     return folder / "model"
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
-def test_the_authors_checkpoint_gets_the_authors_scores(cub10_model, real_data, evaluate, monkeypatch):
-    monkeypatch.setattr(evaluation, "needs_noise", lambda _: False)  # a pass for a score that they lack
+def test_the_authors_checkpoint_gets_the_authors_scores(cub10_model, real_data, evaluate):
     scores = evaluate(cub10_model, real_data / "cub10", "--precision=float32", "--num-devices=1")
     expected = {"top1": 81.44, "nmi": 48.25, "ari": 28.11, "keypoint_error": 8.50, "images": 291}
     assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=0.05)

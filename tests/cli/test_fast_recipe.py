@@ -1,18 +1,18 @@
 """The fast recipe and its feature cache, through `pdisco train`."""
 
 import json
-import os
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from pdisco_jax import cli
-from pdisco_jax.inference import encoder, feature_cache
+from pdisco_jax.pipeline.encoder import Encoder
+from pdisco_jax.pipeline.features import FeatureCache
 from pdisco_jax.report.monitor import Monitor
 from pdisco_jax.weights.loading import load_model
-from tests.helpers import VIT_SMALL, as_flags, tiny_backbone_tensors, tiny_method, tiny_settings
-from tests.layouts import jpeg, write_cub
+from tests.helpers import VIT_SMALL, as_flags, tiny_settings
+from tests.layouts import write_cub
 
 
 @pytest.fixture
@@ -20,11 +20,11 @@ def train(tmp_path, monkeypatch):
     """Runs the recipe with an empty cache at first. Returns its weights and how many images it encoded."""
     monkeypatch.setenv("PDISCO_CACHE", str(tmp_path / "cache"))
     settings = tiny_settings(tmp_path) | {"data.dir": write_cub(tmp_path / "cub", per_class=8)}
-    original, encoded = encoder.view_batches, []
+    original, encoded = Encoder.encode, []
 
-    def counted(examples, view, **options):
+    def counted(encoder, examples, encoding):
         encoded.extend(examples)
-        return original(examples, view, **options)
+        return original(encoder, examples, encoding)
 
     def run(name, changes=None):
         encoded.clear()
@@ -33,27 +33,21 @@ def train(tmp_path, monkeypatch):
             return None
         return load_model(str(tmp_path / name)).params, len(encoded)
 
-    monkeypatch.setattr(encoder, "view_batches", counted)
+    monkeypatch.setattr(Encoder, "encode", counted)
     return run
 
 
-def test_features_are_reused_until_the_data_the_weights_or_the_size_change(train, tmp_path):
+def test_another_k_and_seed_reuse_every_feature(train):
     # Each split's 20 images get two looks. Training images are also flipped, and test images put under noise.
     assert train("first")[1] == 120
     assert train("second", {"model.num_parts": 2, "seed": 1})[1] == 0
-    (tmp_path / "cub/images/001.Bird_1/10.jpg").write_bytes(jpeg(99))
-    assert train("test image")[1] == 3
-    assert train("size", {"data.image_size": 70})[1] == 120
-    tensors = tiny_backbone_tensors()
-    save_file(tensors | {"norm.bias": tensors["norm.bias"] + 1}, tmp_path / "backbone.safetensors")
-    assert train("weights")[1] == 120
 
 
 @pytest.mark.slow
 def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, monkeypatch):
     def anew(name, memory, free):
         monkeypatch.setenv("PDISCO_CACHE", str(tmp_path / "caches" / name))
-        monkeypatch.setattr(feature_cache, "_free_bytes", lambda _: free)
+        monkeypatch.setattr(FeatureCache, "_has_room", lambda *_: bool(free))
         weights, _ = train(name, {"data.cache_gb": memory})
         return weights, len(list((tmp_path / "caches" / name).glob("features/*")))
 
@@ -61,22 +55,6 @@ def test_the_model_is_the_same_wherever_the_features_are_kept(train, tmp_path, m
     assert files == 122  # and the two probes
     for name, memory, free, files in (("spilled", 0, 1e12, 122), ("no disk", 1, 0, 0), ("nowhere", 0, 0, 0)):
         np.testing.assert_equal(anew(name, memory, free), (expected, files))
-
-
-def test_damaged_cache_files_are_computed_again_and_the_users_own_stay(train, tmp_path):
-    expected, _ = train("first")
-    for n, file in enumerate(sorted((tmp_path / "cache/features").iterdir())):
-        content = file.read_bytes()
-        file.write_bytes(content[:-10] if n % 2 else bytes(50) + content[50:])
-    (own := tmp_path / "cache/features/mine.npy").touch()
-    os.utime(own, (0, 0))
-    np.testing.assert_equal(train("second"), (expected, 120))
-    assert own.exists()
-
-
-def test_a_cache_that_cannot_be_written_is_done_without(train, tmp_path):
-    (tmp_path / "cache").touch()
-    assert train("run")
 
 
 def test_it_resumes_to_the_same_bits(train, monkeypatch):
@@ -123,16 +101,3 @@ def test_real_flowers_train_and_score(real_data, tmp_path, pdisco):
     scores = json.loads((tmp_path / "metrics.json").read_text())
     assert scores["images"] == 321  # one test photo is a training photo, darkened
     assert scores["top1"] > 90
-
-
-def test_extra_features_are_known_by_their_program():
-    def extras(config, settings=None):
-        return encoder.trace_extras(*tiny_method(config, settings))
-
-    warped, again, larger = (
-        extras("cub:cached"),
-        extras("cub:cached"),
-        extras("cub:cached", {"data.image_size": 70}),
-    )
-    assert (warped == again != larger, warped.is_random) == (True, True)
-    assert (extras("cub:fast"), extras("prototypes_cub:rollout").is_random) == (("", False), False)

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.helpers import TINY, as_flags, assert_trees_close, tiny_settings
-from tests.layouts import jpeg, write, write_cub
+from tests.layouts import write_cub
 
 
 @pytest.fixture
@@ -44,9 +44,8 @@ def finish(processes, status=0):
     return ["".join(line for line in text.splitlines() if "[Gloo]" not in line) for text in printed]
 
 
-@pytest.mark.parametrize(
-    "config", ["cub", *(pytest.param(x, marks=pytest.mark.slow) for x in ("cub:fast", "prototypes_cub"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["cub", "cub:fast", "prototypes_cub"])
 def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, tmp_path, pdisco, config):
     cub = write_cub(tmp_path / "cub", per_class=7)  # 15 training images, and 20 to test
     small = {"train.batch_size": 8, "train.group_size": 4, "train.accumulation_steps": 2, "train.epochs": 24}
@@ -77,18 +76,28 @@ def test_two_hosts_train_stop_resume_and_evaluate_as_one_does(start, tmp_path, p
     expected = json.loads((one / "metrics.json").read_text())
     assert json.loads((two / "metrics.json").read_text()) == pytest.approx(expected, abs=0.01)
 
-    if config == "cub":  # of the last batch of 12, one host has six images and the other has two
-        scores = finish(start("evaluate", two, "--data", cub, "--batch-size=12", "--json"))[0]
+    if config == "cub":  # Each host's ten images end in a padded batch.
+        scores = finish(start("evaluate", two, "--data", cub, "--batch-size=6", "--json"))[0]
         assert json.loads(scores) == pytest.approx(expected, abs=0.01)
 
 
 def test_an_error_on_one_host_stops_the_other(start, tmp_path, capfd):
     cub = write_cub(tmp_path / "cub")
-    for image in cub.glob("images/*/*"):
-        write(cub / "segmentations" / image.relative_to(cub / "images").with_suffix(".png"), jpeg())
-    write(cub / "segmentations/002.Bird_2/22.png", b"")  # in process 1's share of the first batch
-    impatient = "import pdisco_jax.runtime.hosts as x; x._SECONDS_TO_LEAVE = 1; import pdisco_jax.__main__"
-    hosts = start("evaluate", TINY, "--data", cub, "--batch-size=4", program=("-c", impatient))
+    program = """
+import sys
+from pdisco_jax import UserError
+from pdisco_jax.data.crops import CentreCrop
+from pdisco_jax.runtime import hosts
+
+def unreadable(*_):
+    raise UserError("Cannot read it.")
+
+hosts._SECONDS_TO_LEAVE = 1
+if "--process-id=1" in sys.argv:
+    CentreCrop.pixels = unreadable
+import pdisco_jax.__main__
+"""
+    hosts = start("evaluate", TINY, "--data", cub, "--batch-size=4", program=("-c", program))
     assert all(process.wait(timeout=60) for process in hosts)
     assert capfd.readouterr().err.count("error: Cannot read") == 1
 

@@ -13,12 +13,15 @@ import sys
 import numpy as np
 import pillow_heif
 import pytest
+from etils import epath
 from PIL import Image
 
 import pdisco_jax
 from pdisco_jax import cli
 from pdisco_jax.data import workers
-from tests.helpers import DATA, TINY, assert_close
+from pdisco_jax.runtime.outputs import OutputFolder
+from pdisco_jax.runtime.threads import in_threads
+from tests.helpers import DATA, TINY
 from tests.layouts import jpeg, write, write_photos
 
 
@@ -78,8 +81,12 @@ def test_processes_write_what_threads_do(tmp_path, monkeypatch):
 
 
 def test_a_worker_that_dies_ends_the_others_with_one_error():
-    with pytest.raises(pdisco_jax.UserError, match="worker process was killed"):
-        list(workers.mapped(operator.call, [signal.pause, functools.partial(os._exit, 1), int], 2))
+    jobs = [signal.pause, functools.partial(os._exit, 1), int]
+    with (
+        pytest.raises(pdisco_jax.UserError, match="worker process was killed"),
+        workers.in_processes(operator.call, 2) as call,
+    ):
+        list(in_threads(call, jobs, 3))
 
 
 def test_an_unreadable_photo_is_named_and_the_rest_are_finished(tmp_path, capsys):
@@ -126,7 +133,7 @@ def test_only_our_own_unchanged_outputs_are_replaced_and_never_by_half(tmp_path,
         assert (cli.main(words), path.read_bytes()) == (1, b"edited")
         assert f"Not replacing {path.relative_to(out)}" in capsys.readouterr().err
         path.write_bytes(content)
-    monkeypatch.setattr("pdisco_jax.workflows.predict.photo_files", lambda *_: sys.exit())
+    monkeypatch.setattr("pdisco_jax.workflows.predict.photo_files", lambda *_, **__: sys.exit())
     with pytest.raises(SystemExit):
         cli.main(words)
     assert {path: path.read_bytes() for path in out.rglob("[!.]*.*")} == written
@@ -154,35 +161,50 @@ def test_a_missing_path_or_an_empty_folder_is_one_line(tmp_path, refusal):
     assert "no photos in" in refusal("predict", TINY, tmp_path, "--out", tmp_path / "out")
 
 
-WITHOUT_THE_PACKAGE = """
-import pathlib, sys
-sys.modules["pdisco_jax"] = sys.modules["flax"] = None
-import jax, numpy as np
-model = jax.export.deserialize(bytearray(pathlib.Path("model.stablehlo").read_bytes()))
-assert model.platforms == ("cpu", "cuda", "tpu")
-pixels = np.load("pixels.npy")
-assert model.call(pixels[:1])["probabilities"].shape == (1, 5)
-np.savez("outputs.npz", **model.call(pixels))
-"""
-
-
-def test_the_exported_model_matches_predict_without_this_package(tmp_path, pdisco, refusal):
-    pdisco("export", DATA / "format_1/model", tmp_path / "model.stablehlo")
-    model, photos = (
-        pdisco_jax.load(DATA / "format_1/model", "float32"),
-        sorted(write_photos(tmp_path / "p", "abc").iterdir()),
-    )
-    np.save(tmp_path / "pixels.npy", model.preprocess(photos))
-    subprocess.run([sys.executable, "-c", WITHOUT_THE_PACKAGE], cwd=tmp_path, check=True)
-    exported, expected = np.load(tmp_path / "outputs.npz"), model.predict(photos)
-    for name in ("probabilities", "part_maps", "part_logits"):
-        assert_close(exported[name], getattr(expected, name), 1e-4)
-    assert json.loads((tmp_path / "model.stablehlo.json").read_text())["class_names"] == list(
-        model.class_names
-    )
-    assert "exists already" in refusal("export", TINY, tmp_path / "model.stablehlo")
-
-
 def test_help_needs_no_jax():
     code = "import sys; sys.modules['jax'] = sys.modules['numpy'] = None; import pdisco_jax.__main__"
     assert b"predict" in subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True).stdout
+
+
+@pytest.fixture
+def two_models(tmp_path, pdisco):
+    """A model and its edit, after the first has predicted `photos` into `out`."""
+    pdisco("edit", first := DATA / "format_1/model", edited := tmp_path / "edited", "--drop=1")
+    pdisco("predict", first, write_photos(tmp_path / "photos", ["1.jpg", "2.jpg"]), "--out", tmp_path / "out")
+    return first, edited
+
+
+def names_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("[!.]*.*"))
+
+
+def test_one_models_masks_never_lie_beside_anothers_table(two_models, tmp_path, pdisco, monkeypatch):
+    (first, edited), photos, out = two_models, tmp_path / "photos", tmp_path / "out"
+    pdisco("predict", first, photos / "1.jpg", "--out", out, "--table-only")
+    assert "masks/2.jpg.png" in names_in(out)
+    pdisco("predict", edited, photos, "--out", out, "--table-only")
+    assert names_in(out) == ["predictions.csv"]
+
+    monkeypatch.setattr("pdisco_jax.workflows.predict.coco_file", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        pdisco("predict", first, photos / "1.jpg", "--out", out)
+    assert names_in(out) == ["masks/1.jpg.png", "overlays/1.jpg.jpg"]
+
+
+def test_a_corrected_mask_is_never_removed_for_another_model(two_models, tmp_path, capsys):
+    write(tmp_path / "out/masks/2.jpg.png", b"corrected")
+    before = names_in(tmp_path / "out")
+    assert cli.main(
+        ["predict", str(two_models[1]), str(tmp_path / "photos"), f"--out={tmp_path}/out", "--table-only"]
+    )
+    assert ("Not replacing masks/2.jpg.png" in capsys.readouterr().err, names_in(tmp_path / "out")) == (
+        True,
+        before,
+    )
+
+
+def test_a_second_call_is_kept_out_of_a_folder_in_use(tmp_path, capsys):
+    photos = write_photos(tmp_path / "photos", ["1.jpg"])
+    with OutputFolder(epath.Path(tmp_path / "out")).locked():
+        assert cli.main(["predict", str(TINY), str(photos), f"--out={tmp_path}/out"]) == 1
+    assert ("Another run is using" in capsys.readouterr().err, names_in(tmp_path / "out")) == (True, [])

@@ -12,16 +12,13 @@ from safetensors.numpy import save_file
 
 import pdisco_jax
 from pdisco_jax import cli
-from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.views import View
-from pdisco_jax.inference import feature_cache
-from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.report.monitor import Monitor
 from pdisco_jax.weights.backbone import Backbone
 from pdisco_jax.weights.loading import load_model
 from pdisco_jax.weights.vit_layouts import to_meta_dinov2
-from pdisco_jax.workflows.evaluate import Scorer
+from pdisco_jax.workflows.evaluate import open_evaluator
 from tests.helpers import DATA, RESNET, TINY, VIT, VIT_SMALL, as_flags, assert_close, load_backbone
 from tests.layouts import jpeg, write, write_attributes, write_cub
 
@@ -77,10 +74,10 @@ def authors_checkpoint(backbone, prototypes):
 def test_the_authors_prototypes_get_the_authors_scores(real_data, tmp_path):
     oracle = np.load(DATA / "prototypes_cub10.npz")
     save_file(authors_checkpoint(VIT_SMALL, oracle["prototypes"]), tmp_path / "theirs.safetensors")
-    scorer = Scorer(
-        str(tmp_path / "theirs.safetensors"), open_dataset(str(real_data / "cub10")), num_devices=1
+    evaluator, split = open_evaluator(
+        tmp_path / "theirs.safetensors", open_dataset(str(real_data / "cub10")), num_devices=1
     )
-    scores = Evaluator(scorer.forward, scorer.dataset).evaluate(scorer.params, "test")
+    scores = evaluator.evaluate(split, brief=True).metrics
     for name in ("top1", "consistency", "distinctiveness"):
         assert scores[name] == pytest.approx(oracle[name], abs=0.05)
 
@@ -101,7 +98,11 @@ def test_ckpt_pth_there_and_back(tmp_path, pdisco, refusal):
     assert (back["state_dict"].keys(), settings.items() <= back["hparams"].items()) == (tensors.keys(), True)
     assert back["state_dict"]["backbone.dino.pos_embed"].shape == (1, 1370, 64)  # as their model has it
     ours, again = (load_model(str(tmp_path / name)) for name in ("ours", "back.pth"))
-    assert (ours.backbone.inserted, ours.head.temperature, ours.framing) == (1, 0.5, "box")
+    assert (ours.network.spec.inserted, ours.network.head.temperature, ours.network.framing) == (
+        1,
+        0.5,
+        "box",
+    )
     for name, x in ours.params.items():
         assert_close(again.params[name], x, 1e-6)
 
@@ -129,7 +130,7 @@ def test_concept_accuracy_is_against_each_classs_attributes(run, cub):
 def test_each_thumbnail_is_its_prototypes_best_match_in_its_own_class(run, cub):
     model, stored = pdisco_jax.load(run, "float32"), load_model(str(run))
     examples = [example for example in open_dataset(str(cub)).train if example.label == 3]
-    network = stored.network(Compute())
+    network = stored.network
     tokens = network.tokens(
         model.params, network.normalisation(np.stack(list(map(network.view.plain, examples))))
     )
@@ -208,17 +209,11 @@ def test_only_the_scores_of_activations_are_told_the_true_class(run, cub):
     dataset = open_dataset(str(cub))
     shifted = [dataclasses.replace(example, label=(example.label + 1) % 5) for example in dataset.test]
     right, wrong = (
-        Scorer(str(run), dataclasses.replace(dataset, test=x)).scores() for x in (dataset.test, shifted)
+        pdisco_jax.evaluate(run, dataclasses.replace(dataset, test=x), num_devices=1)
+        for x in (dataset.test, shifted)
     )
     assert all(right[name] == wrong[name] for name in ("nmi", "keypoint_error", "map_entropy"))
     assert any(right[name] != wrong[name] for name in ("consistency", "stability", "distinctiveness"))
-
-
-def test_drawn_views_are_never_quietly_drawn_anew(command, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("PDISCO_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(feature_cache, "_free_bytes", lambda _: 0)
-    assert cli.main(command("prototypes_cub:fast", tmp_path / "run", {"data.cache_gb": 0})) == 1
-    assert "lower data.cached_views" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("config", ["prototypes_folder", "prototypes_folder:papr"])

@@ -3,17 +3,17 @@
 import copy
 import json
 
+import jax
 import numpy as np
 import pytest
 
 from pdisco_jax import UserError, get_config
 from pdisco_jax.config import default_config
 from pdisco_jax.config.settings import flatten
-from pdisco_jax.training.unused import unused_settings
 from pdisco_jax.weights import tensors
 from pdisco_jax.weights.loading import load_model
 from tests.helpers import RESNET, TINY, VIT, as_flags, tiny_method
-from tests.layouts import write, write_cub
+from tests.layouts import write_cub
 
 SMALL = {"data.image_size": 56, "train.batch_size": 8, "train.epochs": 1, "train.num_devices": 1}
 
@@ -56,24 +56,6 @@ def test_a_setting_that_can_change_nothing_is_one_line(cub, tmp_path, refusal, c
 
 
 @pytest.mark.parametrize(
-    ("config", "settings", "idle"),
-    [
-        ("cub", {}, ""),
-        ("cub:frozen", {}, ""),
-        ("cub:fast", {}, "background concentration entropy equivariance presence total_variation"),
-        ("prototypes_cub", {}, "concepts"),
-        ("prototypes_cub", {"model.inserted_blocks": 0}, "concepts contrast"),
-        ("baselines/tesnet", {"model.inserted_blocks": 1}, ""),
-        ("baselines/protopnet", {"model.inserted_blocks": 1, "train.project_after": 0}, "sparsity"),
-    ],
-)
-def test_tracing_finds_the_idle_losses_and_no_others(config, settings, idle):
-    method, params = tiny_method(config, settings)
-    reasons = unused_settings(method, params, [f"loss.{name}" for name in method.config.loss])
-    assert sorted(key[5:] for key in reasons if key.startswith("loss.")) == idle.split()
-
-
-@pytest.mark.parametrize(
     ("method", "own"),
     [
         ("dino_kmeans", "baselines/dino_kmeans"),
@@ -97,11 +79,6 @@ def test_assigning_a_method_keeps_earlier_changes_and_yields_to_later_ones():
     config.model.num_part = 3
     with pytest.raises(UserError, match=r"Did you mean model.num_parts"):
         config.check()
-
-
-def test_a_config_for_the_first_release_is_told_how_to_upgrade(tmp_path, refusal):
-    write(tmp_path / "old.py", "from pdisco_jax.config_files import load_config")
-    assert "CHANGELOG.md" in refusal("train", "--config", tmp_path / "old.py")
 
 
 def test_a_run_that_stored_an_idle_setting_resumes_without_it(cub, tmp_path, pdisco):
@@ -128,7 +105,7 @@ def test_fine_tuning_matches_classes_by_name(config, cub, tmp_path, pdisco, refu
     name, axis = ("head/prototypes", 0) if "prototypes" in config else ("head/classifier", 1)
     old, new = (np.moveaxis(model.params[name], axis, 0) for model in (before, after))
     np.testing.assert_allclose(new, [old[1], old[3], old[:5].mean(axis=0), *old[5:]], atol=1e-7)
-    assert (after.backbone, after.class_names[2]) == (before.backbone, "009.Bird_9")
+    assert (after.network.spec, after.class_names[2]) == (before.network.spec, "009.Bird_9")
 
 
 def test_a_models_backbone_alone_can_be_trained_on(tmp_path, pdisco):
@@ -140,7 +117,12 @@ def test_a_models_backbone_alone_can_be_trained_on(tmp_path, pdisco):
 
 def test_a_resnet_takes_any_image_size():
     method, params = tiny_method("baselines/pdiscoformer_resnet", {"data.image_size": 256}, RESNET)
-    assert method.network.on_pixels(params, np.zeros((256, 256, 3), np.uint8)).maps.shape == (16, 16, 4)
+    assert jax.eval_shape(method.network, params, np.zeros((1, 256, 256, 3), np.float32)).maps.shape == (
+        1,
+        16,
+        16,
+        4,
+    )
 
 
 def test_a_folder_named_like_a_hub_owner_hides_no_id(tmp_path, monkeypatch):

@@ -134,4 +134,4 @@ def test_running_out_of_device_memory_names_the_cure(command, refusal, monkeypat
     monkeypatch.setattr(
         "pdisco_jax.workflows.train.train", lambda *_: float(jax.numpy.ones((2**25,) * 2)[0, 0])
     )
-    assert "train.remat" in refusal(*command)
+    assert "ran out of memory. Close other programs" in refusal(*command)

@@ -24,10 +24,14 @@ def birds(real_data):
 
 def test_cells_keep_their_part(birds):
     model, images = cub10_model(), Normalisation()(birds["image"])
-    exact, rounded = (jax.jit(model.network(x))(model.params, images).maps.argmax(-1) for x in PRECISIONS)
+    exact, rounded = (
+        jax.jit(model.network.with_compute(x))(model.params, images).maps.argmax(-1) for x in PRECISIONS
+    )
     assert len(np.unique(exact)) == 9
     assert np.mean(exact == rounded) >= 0.99
-    narrowest = jax.jit(model.network(Compute("bfloat16", chunked=True, float8=True)))(model.params, images)
+    narrowest = jax.jit(model.network.with_compute(Compute("bfloat16", chunked=True, float8=True)))(
+        model.params, images
+    )
     assert 0.95 <= np.mean(exact == narrowest.maps.argmax(-1)) < 1
 
 

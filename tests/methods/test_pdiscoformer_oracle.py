@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.views import Normalisation
 from pdisco_jax.methods.pdiscoformer.method import Draws, PDiscoFormer
 from pdisco_jax.methods.pdiscoformer.warp import Warp, warp_back, warp_image
@@ -43,7 +42,7 @@ def in_torch_layout(trained):
 
 def test_outputs_without_noise():
     model = tiny_model()
-    network, images = model.network(Compute()), Normalisation()(BATCH["image"])
+    network, images = model.network, Normalisation()(BATCH["image"])
     outputs = jax.jit(network)(model.params, images)
     for name in ("maps", "embeddings", "part_logits", "logits"):
         assert_close(getattr(outputs, name), ORACLE[f"eval/{name}"], 5e-5)
@@ -53,7 +52,7 @@ def test_outputs_without_noise():
 
 def test_maps_of_both_views_with_noise():
     model = tiny_model()
-    network, images = jax.jit(model.network(Compute())), Normalisation()(BATCH["image"])
+    network, images = jax.jit(model.network), Normalisation()(BATCH["image"])
     assert_close(network(model.params, images, DRAWS.noise).maps, ORACLE["train/maps"], 5e-5)
     warped = jax.vmap(warp_image)(images, DRAWS.warp)
     assert_close(network(model.params, warped, DRAWS.warped_noise).maps, ORACLE["train/maps_warped"], 5e-5)

@@ -8,8 +8,6 @@ from pdisco_jax.data.views import IMAGENET_STD, UNNORMALISED, Normalisation
 from pdisco_jax.metrics import activations as scores
 from pdisco_jax.metrics.activations import Distinctiveness
 
-ALL = np.ones(1, bool)
-
 
 def peaking_at(*cells):
     """One image's maps. Pooled cell (x, y) peaks at pixel 28 (x, y) + 13.5."""
@@ -45,7 +43,7 @@ def test_consistency_and_stability_count_by_class():
 
 def test_distinctiveness_is_over_distinct_pairs():
     overlap = 44 * 72 / (2 * 72**2 - 44 * 72)
-    score = scores.Distinctiveness.of(peaking_at((1, 1), (2, 1), (6, 6)), ALL).compute()
+    score = scores.Distinctiveness.of(peaking_at((1, 1), (2, 1), (6, 6))).compute()
     assert score == {"distinctiveness": pytest.approx(100 * (1 - overlap / 3))}
 
 
@@ -53,7 +51,7 @@ def test_comprehensiveness_scales_each_map_and_joins_them():
     maps, mask = np.zeros((1, 16, 16, 3), np.float32), np.zeros((1, 224, 224), bool)
     maps[0, :, :4, 0], maps[0, :, 12:, 1], mask[0, :, :112] = 5, 0.1, True
     # Each ramp passes 0.6 at 2.8 pixels before its edge, leaving 53 columns. The flat map covers nothing.
-    score = scores.Comprehensiveness.of(maps, mask, ALL).compute()
+    score = scores.Comprehensiveness.of(maps, mask).compute()
     assert score == {"comprehensiveness": pytest.approx(100 * 53 / (112 + 53))}
 
 
@@ -69,7 +67,7 @@ def test_stabilitys_noise_is_clipped_and_only_added_when_wanted():
 
 def test_the_peaks_of_many_parts_need_the_memory_of_few():
     def bytes_for(parts):
-        maps, valid = jax.ShapeDtypeStruct((64, 4, 4, parts), np.float32), np.ones(64, bool)
-        return jax.jit(Distinctiveness.of).lower(maps, valid).compile().memory_analysis().temp_size_in_bytes
+        maps = jax.ShapeDtypeStruct((64, 4, 4, parts), np.float32)
+        return jax.jit(Distinctiveness.of).lower(maps).compile().memory_analysis().temp_size_in_bytes
 
     assert bytes_for(100) < 1.5 * bytes_for(8)

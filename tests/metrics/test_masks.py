@@ -8,13 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
-from pdisco_jax.data.batches import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.views import View
 from pdisco_jax.masks.pixels import label_pixels
 from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
-from pdisco_jax.metrics.state import total
-from tests.helpers import DATA
+from tests.helpers import DATA, scores_of
 
 ORACLE = np.load(DATA / "masks/expected.npz")
 
@@ -23,28 +21,26 @@ def found_in(maps, **options):
     return label_pixels(jnp.asarray(maps), (56, 56), **options)
 
 
-def view_of(name):
-    examples = open_dataset(str(DATA / "masks" / name)).test
-    batch = next(evaluation_batches(examples, View(56), batch_size=len(examples)))
-    order = np.argsort([int(example.name.split("_")[1].split(".")[0]) for example in examples])
-    return {name: values[order] for name, values in batch.items()}
+def framed(dataset, annotation):
+    """One kind of mask of each test image, in the test view."""
+    examples = open_dataset(str(DATA / "masks" / dataset)).test
+    ordered = sorted(examples, key=lambda example: int(example.name.split("_")[1].split(".")[0]))
+    return np.stack([View(56).frame(example).mask(getattr(example, annotation)()) for example in ordered])
 
 
 def test_part_masks_and_their_scores():
-    view = view_of("PartImageNet")
-    np.testing.assert_array_equal(view["part_labels"], ORACLE["parts/labels"])
+    labels = framed("PartImageNet", "part_labels")
+    np.testing.assert_array_equal(labels, ORACLE["parts/labels"])
     scores = Agreement.on_masks(
-        found_in(maps := ORACLE["parts/maps"]), view["part_labels"], maps.shape[-1] - 1, 5, view["valid"]
+        found_in(maps := ORACLE["parts/maps"]), labels, maps.shape[-1] - 1, 5
     ).compute()
     assert scores == pytest.approx({name: ORACLE[f"parts/{name}"][()] for name in ("nmi", "ari")}, abs=1e-6)
 
 
 def test_flower_masks_and_their_scores():
-    view = view_of("flowers-102")
-    np.testing.assert_array_equal(view["foreground"], ORACLE["flowers/masks"])
-    scores = ForegroundIoU.of(
-        found_in(ORACLE["flowers/maps"], align_corners=True), view["foreground"], view["valid"]
-    ).compute()
+    masks = framed("flowers-102", "foreground")
+    np.testing.assert_array_equal(masks, ORACLE["flowers/masks"])
+    scores = ForegroundIoU.of(found_in(ORACLE["flowers/maps"], align_corners=True), masks).compute()
     expected = {name: ORACLE[f"flowers/{name}"][()] for name in ("foreground_iou", "background_iou")}
     assert scores == pytest.approx(expected, abs=1e-5)  # the oracle divided in float32
 
@@ -59,12 +55,8 @@ def test_streamed_scores_are_scikit_learns(seed, categories, parts, agreement):
     found = np.where(
         rng.random(labels.shape) < agreement, labels % parts, rng.integers(parts, size=labels.shape)
     )
-    valid = np.arange(12).reshape(3, 4) < 10
-    batches = zip(found, labels, valid, strict=True)
-    scores = total({"": on_masks(masks, truth, 6, 6, counted)} for masks, truth, counted in batches)[
-        ""
-    ].compute()
-    both = labels[valid].ravel(), found[valid].ravel()
+    scores = scores_of(on_masks(masks, truth, 6, 6) for masks, truth in zip(found, labels, strict=True))
+    both = labels.ravel(), found.ravel()
     expected = {"nmi": 100 * normalized_mutual_info_score(*both), "ari": 100 * adjusted_rand_score(*both)}
     assert scores == pytest.approx(expected, abs=1e-8)
 
@@ -73,7 +65,7 @@ def test_streamed_scores_are_scikit_learns(seed, categories, parts, agreement):
 def test_scores_stay_right_at_partimagenets_size(batches):
     shares = np.array([[0.7, 0.05], [0.05, 0.2]])
     state = Agreement(np.round(83_000_000 * shares).astype(np.int32))
-    scores = total([{"": state}] * batches)[""].compute()
+    scores = scores_of([state] * batches)
 
     # In the limit, a pair is together in both, or in either, with these probabilities.
     both, either = np.sum(shares**2), 0.75**2 + 0.25**2

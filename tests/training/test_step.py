@@ -10,7 +10,8 @@ import pytest
 
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.training.step import BatchPlan, split_params
+from pdisco_jax.training.layout import BatchLayout
+from pdisco_jax.training.step import split_params
 from tests.helpers import (
     assert_trees_close,
     interpreted_tpu_kernel,
@@ -113,10 +114,10 @@ def test_an_image_has_its_own_noise_and_its_groups_warp():
 )
 def test_by_default_a_device_holds_one_group_at_most(batch, group, devices, microbatches):
     settings = {"train.batch_size": batch, "train.group_size": group, "train.num_devices": devices}
-    assert BatchPlan.of(make_config(settings).train).microbatches == microbatches
+    assert BatchLayout.of(make_config(settings).train).microbatches == microbatches
 
 
 def test_accumulation_must_keep_groups_whole():
     settings = {"train.batch_size": 8, "train.group_size": 4, "train.accumulation_steps": 4}
     with pytest.raises(UserError, match="Choose from 1, 2"):
-        BatchPlan.of(make_config(settings).train)
+        BatchLayout.of(make_config(settings).train)

@@ -9,9 +9,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.inference.encoder import Encoder
 from pdisco_jax.methods.network import Network
+from pdisco_jax.pipeline.encoder import Encoder, Extras
 from pdisco_jax.runtime import devices
+from pdisco_jax.runtime.batching import Batcher
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.weights.backbone import Backbone
 from tests.helpers import (
@@ -115,8 +116,8 @@ def test_large_activations_survive_bfloat16_and_the_cache():
         np.arange(32) == 3
     )
     network, pixels = method.network, np.uint8(127 + 127 * waves(64))
-    encoder = Encoder(method, params, devices.make_mesh(1))
-    cached = encoder.recompute({"image": pixels})["features"]
+    encoder = Encoder(method, params, Batcher(devices.make_mesh(1), 1), with_colours=False)
+    cached = encoder.recompute({"image": pixels}, Extras())["features"]
     assert np.abs(cached["stream"]).max() > np.finfo(np.float16).max
     expected = network.with_compute(Compute()).tokens(params, network.normalisation(pixels))
     assert cosine(network.tokens(params, network.inputs_of({"features": cached})), expected) > 0.999

@@ -11,8 +11,8 @@ STORED = DATA / "format_3"
 def test_it_gives_the_same_names_masks_probabilities_and_flags():
     model, expected = pdisco_jax.load(STORED / "model", "float32"), np.load(STORED / "predictions.npz")
     result = model.predict(sorted(DATA.glob("format_2/photos/*/0.png")), masks=True)
-    assert (model.part_names, model.stored.taught_parts) == (("head", "rest"), True)
+    assert (model.part_names, model.model.refiner.probe) == (("head", "rest"), None)
     assert_close(result.probabilities, expected["probabilities"], 1e-3)
     assert np.mean(np.stack(result.masks) == expected["masks"]) > 0.999
-    assert model.stored.trust.references is not None
+    assert model.model.calibration.references is not None
     assert list(map(" ".join, result.flags)) == expected["flags"].tolist()

@@ -112,13 +112,10 @@ def run_lengths(mask: np.ndarray) -> dict[int, Json]:
     """Each part that a mask shows, as COCO's `segmentation`, `area` and `bbox`."""
     from pycocotools import mask as coco
 
-    by_column = np.frombuffer(Image.fromarray(mask).transpose(Image.Transpose.TRANSPOSE).tobytes(), np.uint8)
-    edges = np.concatenate([[0], np.flatnonzero(by_column[1:] != by_column[:-1]) + 1, [mask.size]])
-    values, parts = by_column[edges[:-1]], {}
-    for part in np.unique(values[values > 0]).tolist():
-        (own,) = np.nonzero(values == part)
-        counts = np.diff(np.column_stack([edges[own], edges[own + 1]]).ravel(), prepend=0, append=mask.size)
-        runs = coco.frPyObjects({"size": mask.shape, "counts": np.trim_zeros(counts, "b")}, *mask.shape)
+    image, parts = Image.fromarray(mask), {}
+    by_column = np.asarray(image.transpose(Image.Transpose.TRANSPOSE)).T  # the order that COCO counts in
+    for part in [value for value, count in enumerate(image.histogram()) if value and count]:
+        runs = coco.encode((by_column == part).view(np.uint8))
         segmentation = {"size": runs["size"], "counts": runs["counts"].decode()}
         parts[part] = {
             "segmentation": segmentation,

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import hashlib
 import logging
-import re
 from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
 
 from pdisco_jax.data.annotations.coloured_masks import UNLABELLED
+from pdisco_jax.data.annotations.part_names import KnownParts, default_name, default_number, renumbering
 from pdisco_jax.data.annotations.true_masks import MaskSet, Reader, require_fitting_masks
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.data.folders.listing import files_under
@@ -21,95 +21,134 @@ from pdisco_jax.runtime.outputs import OutputFolder
 log = logging.getLogger(__name__)
 
 COCO_FILE = "annotations.json"  # beside the masks that `predict` writes
-MAX_LESSONS = 500
+MAX_TAUGHT = 500
 _MOST_UNNAMED = 64  # values in PNG masks. More are the grey edges of a soft brush
 
 
-def default_name(number: int) -> str:
-    return f"part {number}"
+def with_taught_masks(
+    dataset: Dataset, sources: Sequence[epath.PathLike], parent: KnownParts | None = None
+) -> Dataset:
+    """The data with its `taught` examples and `taught_parts`.
 
-
-def with_lessons(dataset: Dataset, sources: Sequence[epath.PathLike], known: Sequence[str] = ()) -> Dataset:
-    """The data with its taught masks. `known` are the parts of a model that the run starts from."""
+    Args:
+      dataset: the photos.
+      sources: files and folders of masks. Of the output of `predict`, only what was changed is taken.
+      parent: the parts of the model that the run starts from, whose numbers the masks then get.
+    """
     if not sources:
         return dataset
-    paths, printed = _corrections_among(list(map(as_path, sources)))
+    paths, drawn_for = _changed_files(sources)
     categories = list(MaskSet(paths).numbers)
-    known = known or printed
+    if parent and not drawn_for and _name_parts_before_an_edit(categories, parent):
+        drawn_for = KnownParts(tuple(_in_order(categories, ())))
+    known = (drawn_for or parent or KnownParts()).names
     if categories and not set(categories) & set(known):  # other parts altogether
         known = ()
-    masks = MaskSet(paths, names := _in_order(categories, known))
-    examples = [example for split in SPLITS for example in getattr(dataset, split)]
-    found = masks.matched([example.name for example in examples])
-    used = set(found)
-    if strays := [name for name, read in masks.masks if read not in used]:
-        log.warning(
-            "Passing over %d masks whose photos are not in the data: %s.", len(strays), some_of(strays, 3)
-        )
-    lessons = [dataclasses.replace(x, mask=read) for x, read in zip(examples, found, strict=True) if read]
-    require_fitting_masks(lessons)
-    values = {
-        value for x in lessons if x.mask for value in np.flatnonzero(np.bincount(x.mask().ravel())).tolist()
-    }
-    numbering, parts = _parts_of(values, names, known, are_named=bool(printed or categories))
+    names = _in_order(categories, known)
+    examples = _with_masks(dataset, MaskSet(paths, names))
+
+    counts = sum(np.bincount(x.mask().ravel(), minlength=256) for x in examples if x.mask)
+    values = set(np.flatnonzero(counts).tolist())
+    numbering, parts = _parts_of(values, names, known, are_named=bool(drawn_for or categories))
+    if parts and known and drawn_for and parent:
+        numbers = renumbering(drawn_for, parent, ", ".join(map(str, sources)))
+        added = dict(enumerate(parts[len(known) :], start=len(parent.names) + 1))  # after the parent's
+        numbering[1 : len(parts) + 1] = [*numbers, *added]
+        parts = (*parent.names, *(default_name(n) if default_number(x) else x for n, x in added.items()))
+
     taught = [
-        dataclasses.replace(x, mask=None, taught=functools.partial(_renumbered, x.mask, numbering))
-        for x in lessons
+        dataclasses.replace(x, mask=None, taught_mask=functools.partial(_renumbered, x.mask, numbering))
+        for x in examples
+        if x.mask
     ]
-    return dataclasses.replace(dataset, lessons=taught, taught_parts=parts)
+    return dataclasses.replace(dataset, taught=taught, taught_parts=parts)
 
 
-def without_lessons_in_scores(dataset: Dataset) -> Dataset:
-    if (count := len(dataset.lessons)) > MAX_LESSONS:
-        raise UserError(f"--teach takes masks for up to {MAX_LESSONS} photos, and these are {count:,}.")
-    taught = {id(example.image) for example in dataset.lessons}
-
-    def others(examples: Sequence[Example]) -> list[Example]:
-        return [example for example in examples if id(example.image) not in taught]
-
-    return dataclasses.replace(dataset, validation=others(dataset.validation), test=others(dataset.test))
+def without_taught_in_scores(dataset: Dataset) -> Dataset:
+    """The data with its taught photos taken out of the splits that are scored."""
+    if len(dataset.taught) > MAX_TAUGHT:
+        raise UserError(
+            f"--teach takes masks for up to {MAX_TAUGHT} photos, and these are {len(dataset.taught):,}."
+        )
+    taught = {id(example.image) for example in dataset.taught}
+    validation = [example for example in dataset.validation if id(example.image) not in taught]
+    test = [example for example in dataset.test if id(example.image) not in taught]
+    return dataclasses.replace(dataset, validation=validation, test=test)
 
 
 def digest_of(sources: Sequence[str]) -> str:
     """Tells one set of mask files from another, to name a run."""
-    paths = _corrections_among(list(map(as_path, sources)))[0]
-    files = [
-        file for path in paths if path.exists() for file in (files_under(path) if path.is_dir() else [path])
-    ]
-    return hashlib.sha256(
-        b"".join(file.name.encode(errors="replace") + file.read_bytes() for file in files)
-    ).hexdigest()
+    digest = hashlib.sha256()
+    for path in _changed_files(sources)[0]:
+        if not path.exists():  # The run names it in its error.
+            continue
+        for file in files_under(path) if path.is_dir() else [path]:
+            digest.update(file.name.encode(errors="replace") + file.read_bytes())
+    return digest.hexdigest()
 
 
-def _corrections_among(sources: list[epath.Path]) -> tuple[list[epath.Path], list[str]]:
-    """The sources, with the output of `predict` cut down to what was edited, and that output's part names."""
-    paths, names = [], []
-    for source in sources:
+def _changed_files(sources: Sequence[epath.PathLike]) -> tuple[list[epath.Path], KnownParts | None]:
+    """The sources, with any output of `predict` cut down to what was changed, and that output's parts."""
+    paths: list[epath.Path] = []
+    outputs: dict[KnownParts, epath.Path] = {}
+    for source in map(as_path, sources):
         out = source.parent if source.name == "masks" else source
         if not is_output(out / "masks"):
             paths.append(source)
             continue
         ledger, files = OutputFolder(out), [*files_under(out / "masks"), *out.glob(COCO_FILE)]
-        paths += [file for file in files if not ledger.is_ours(str(file.relative_to(out)))] or [out / "masks"]
+        changed = [file for file in files if not ledger.is_ours(str(file.relative_to(out)))]
+        if not changed:
+            raise UserError(
+                f"No mask in {out} was changed since `predict` wrote it, so there is nothing to learn. "
+                "Correct some and save them in place, or copy those to teach as they are into another folder."
+            )
+        paths += changed
         if (out / COCO_FILE).exists():
-            names = [category["name"] for category in read_json(out / COCO_FILE)["categories"]]
-    return paths, names
+            coco = read_json(out / COCO_FILE)
+            names = tuple(category["name"] for category in coco["categories"])
+            outputs[KnownParts(names, tuple(coco.get("info", {}).get("head_parts", ())))] = out
+    if len({parts.names for parts in outputs}) > 1:
+        listed = " and ".join(map(str, outputs.values()))
+        raise UserError(f"{listed} were predicted with different parts. Teach one of them at a time.")
+    return paths, next(iter(outputs), None)
+
+
+def _name_parts_before_an_edit(categories: Sequence[str], parent: KnownParts) -> bool:
+    """Whether categories such as "part 8" are of the parent's head, and are no longer the parent's names."""
+    return any(
+        0 < (default_number(x) or 0) <= len(parent.merged) and x not in parent.names for x in categories
+    )
+
+
+def _with_masks(dataset: Dataset, masks: MaskSet) -> list[Example]:
+    """The examples that have one of these masks, each with it as its `mask`."""
+    examples = [example for split in SPLITS for example in getattr(dataset, split)]
+    readers = masks.matched([example.name for example in examples])
+    used = set(readers)
+    if strays := [name for name, read in masks.masks if read not in used]:
+        log.warning(
+            "Passing over %d masks whose photos are not in the data: %s.", len(strays), some_of(strays, 3)
+        )
+    masked = [dataclasses.replace(x, mask=read) for x, read in zip(examples, readers, strict=True) if read]
+    require_fitting_masks(masked)
+    return masked
 
 
 def _in_order(found: list[str], known: Sequence[str]) -> list[str]:
     """The known parts and then the new ones. With none known, a name like "part 3" keeps its number."""
     if known:
         return [*known, *(name for name in found if name not in known)]
-    numbered = {int(x[1]): name for name in found if (x := re.fullmatch(r"part ([1-9]\d?)", name))}
-    others = iter(name for name in found if name not in numbered.values())
-    count = max(len(found), *numbered, 0)
-    return [numbered.get(n) or next(others, default_name(n)) for n in range(1, count + 1)]
+    by_number = {number: name for name in found if (number := default_number(name)) and number < UNLABELLED}
+    others = iter(name for name in found if name not in by_number.values())
+    count = max(len(found), *by_number, 0)
+    return [by_number.get(n) or next(others, default_name(n)) for n in range(1, count + 1)]
 
 
 def _parts_of(
     values: set[int], names: list[str], known: Sequence[str], are_named: bool
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """What each stored value means, and the parts' names, of which object masks have none."""
+    """What each of the 256 stored values means, and the parts' names, of which object masks have none."""
     drawn, numbering = sorted(values - {0, UNLABELLED}), np.arange(256, dtype=np.uint8)
     if not values - {0}:
         raise UserError("The masks to teach are empty. Draw the object or its parts in some.")
@@ -123,13 +162,13 @@ def _parts_of(
     if not are_named and len(drawn) > _MOST_UNNAMED:
         raise UserError(f"The masks to teach have {len(drawn)} values. Save them with hard edges.")
     if not are_named and drawn[-1] > max(_MOST_UNNAMED, len(known)):  # grey levels, and not part numbers
-        numbering[drawn], drawn = np.arange(1, len(drawn) + 1), list(range(1, len(drawn) + 1))
+        numbering[drawn] = np.arange(1, len(drawn) + 1)
+        drawn = list(range(1, len(drawn) + 1))
     parts = (*names, *map(default_name, range(len(names) + 1, drawn[-1] + 1)))
     if unseen := [name for n, name in enumerate(parts, start=1) if n not in drawn and n > len(known)]:
         log.warning("No mask to teach shows %s, which the model therefore cannot find.", some_of(unseen))
     return numbering, parts
 
 
-def _renumbered(read: Reader | None, numbering: np.ndarray) -> np.ndarray:
-    assert read
+def _renumbered(read: Reader, numbering: np.ndarray) -> np.ndarray:
     return numbering[read()]

@@ -18,10 +18,13 @@ from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.buckets import in_bucket
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.hardware import CORES
-from pdisco_jax.runtime.progress import progress_bar
+from pdisco_jax.runtime.progress import with_progress
+from pdisco_jax.runtime.threads import Budget
 
 MAX_PIXELS = 500 * 10**6
 THREADS = min(CORES, 16)  # that decode. Each may hold a whole photo
+# Shared by the threads that predict, so that many cores do not each hold a large photo at once.
+DECODED_PIXELS = Budget(100 * 10**6)
 # Pillow's own limit lies below a phone's 200 megapixels.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
@@ -44,8 +47,14 @@ class ImageFile:
             return image if image.mode == "RGB" else image.convert("RGB")
 
     def size(self) -> tuple[int, int]:
-        with self.open() as image:
-            return image.size
+        """The width and height, which it then remembers."""
+        if "known_size" not in vars(self):
+            with self.open() as image:
+                vars(self)["known_size"] = self._size_of(image)
+        return vars(self)["known_size"]
+
+    def _size_of(self, image: Image.Image) -> tuple[int, int]:
+        return image.size
 
     @property
     def digest(self) -> str:
@@ -98,9 +107,7 @@ def read_in_parallel(read: Callable[[ImageFile], bytes], files: Sequence[ImageFi
     rows = np.arange(len(files) + -len(files) % jax.process_count())
     with ThreadPoolExecutor(max(THREADS, 4)) as pool:
         own = pool.map(lambda n: read(files[n % len(files)]), hosts.own_share(rows))
-        joined = b"".join(
-            progress_bar(own, "Reading", len(rows) // jax.process_count(), "photo", leave=False)
-        )
+        joined = b"".join(with_progress(own, "Reading", len(rows) // jax.process_count()))
     return [
         x.tobytes()
         for x in hosts.gather(np.frombuffer(joined, np.uint8)).reshape(len(rows), -1)[: len(files)]

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import io
+import math
 import os
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
@@ -18,6 +18,7 @@ from pdisco_jax.runtime.files import as_path
 Source = str | os.PathLike | Image.Image | np.ndarray
 
 MAX_ASPECT = 50
+BYTES_PER_PIXEL = 4  # as Pillow holds RGB
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -40,9 +41,8 @@ class Photo(ImageFile):
                 image.draft(None, (2 * at_least,) * 2)
             return as_shown(image, self.origin)
 
-    def size(self) -> tuple[int, int]:
-        with self.open() as image:
-            return shown_size(image)
+    def _size_of(self, image: Image.Image) -> tuple[int, int]:
+        return shown_size(image)
 
     def _opened(self, encoded: bytes) -> Image.Image:
         _read_heic_too()  # here, since a worker process gets photos that were made elsewhere
@@ -66,14 +66,29 @@ class Decoded(ImageFile):
         return self.decode().size
 
 
-def open_photo(source: Source | ImageFile) -> ImageFile:
-    if isinstance(source, str | os.PathLike):
-        try:
-            content = as_path(source).read_bytes()
-        except OSError as error:
-            raise UserError(f"Cannot read {source} ({error.strerror}).") from error
-        return Photo(os.fspath(source), functools.partial(bytes, content))
-    return source if isinstance(source, ImageFile) else Decoded(as_shown(as_image(source), "An image"))
+def open_photo(source: Source, side: int, most_bytes: int) -> ImageFile:
+    """A photo that will be read several times, in the quickest form that fits in `most_bytes` of memory.
+
+    Args:
+      source: a file, or an image that is in memory already and so stays there.
+      side: the smallest size at which it will be decoded. Every form then gives the same pixels.
+      most_bytes: a photo is kept decoded if that fits, else as its file's bytes, else as its path.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return Decoded(as_shown(as_image(source), "An image").copy())  # The caller may reuse its own.
+    path = as_path(source)
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {source} ({error.strerror}).") from error
+    photo = Photo(os.fspath(source), functools.partial(bytes, content))
+    if BYTES_PER_PIXEL * math.prod(photo.size()) <= most_bytes:
+        image = photo.decode(side)
+        if image.size == photo.size():
+            return Decoded(image)
+    if len(content) > most_bytes:
+        vars(photo)["read"] = path.read_bytes
+    return photo
 
 
 @functools.cache
@@ -83,7 +98,7 @@ def _read_heic_too() -> None:
     pillow_heif.register_heif_opener()
 
 
-def as_image(source: Any) -> Image.Image:
+def as_image(source: Source) -> Image.Image:
     if isinstance(source, Image.Image):
         return source
     array = np.asarray(source)
@@ -95,7 +110,7 @@ def as_image(source: Any) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-def settled(source: Any) -> Any:
+def settled(source: Source) -> Source:
     """Loads a PIL image, which Pillow does lazily and threads must not do at once."""
     if isinstance(source, Image.Image):
         source.load()
@@ -129,13 +144,15 @@ def as_shown(image: Image.Image, origin: str) -> Image.Image:
         image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))
     if image.mode not in ("RGB", "CMYK"):
         image = image.convert("RGB")
-    return _in_srgb(image, profile) if profile else image.convert("RGB")
+    if profile:
+        image = _in_srgb(image, profile)
+    return image if image.mode == "RGB" else image.convert("RGB")  # which would copy it
 
 
 def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
     with contextlib.suppress(ImageCms.PyCMSError):  # Viewers, too, ignore a profile that does not fit.
-        image = ImageCms.applyTransform(image, _to_srgb(profile, image.mode)) or image
-    return image.convert("RGB")
+        return ImageCms.applyTransform(image, _to_srgb(profile, image.mode)) or image
+    return image
 
 
 @functools.lru_cache(maxsize=32)

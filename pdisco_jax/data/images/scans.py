@@ -26,8 +26,9 @@ def scan(files: Sequence[ImageFile]) -> np.ndarray:
     unread = [file for file in files if "scan" not in vars(file)]
     for file, record in zip(unread, read_in_parallel(_scanned, unread), strict=True):
         vars(file)["scan"] = record
-        if digest := np.frombuffer(record, _SCAN)["digest"][0]:
-            vars(file)["digest"] = digest.decode()
+        (fields,) = np.frombuffer(record, _SCAN)
+        if fields["digest"]:
+            vars(file).update(digest=fields["digest"].decode(), known_size=tuple(fields["size"].tolist()))
     return np.frombuffer(b"".join(vars(file)["scan"] for file in files), _SCAN)
 
 
@@ -76,7 +77,7 @@ def _is_flat(image: Image.Image) -> bool:
     return bool((levels[:, :16].sum(axis=1) + levels[:, -16:].sum(axis=1)).min() > 0.93 * 96**2)
 
 
-def marks_of(files: Sequence[ImageFile]) -> list[str]:
+def fingerprints_of(files: Sequence[ImageFile]) -> list[str]:
     """What a model keeps to know each file again: a short hash of its bytes, and its perceptual hash."""
     hashes = require_readable(files)["hashes"][:, 0]
     return [f"{file.short_hash}:{x.tobytes().hex()}" for file, x in zip(files, hashes, strict=True)]
@@ -96,13 +97,16 @@ def copy_groups(files: Sequence[ImageFile], near: bool = True) -> Int[np.ndarray
 
 
 def copies_among(
-    files: Sequence[ImageFile], marks: Collection[str], originals: Sequence[ImageFile], near: bool = True
+    files: Sequence[ImageFile],
+    fingerprints: Collection[str],
+    originals: Sequence[ImageFile],
+    near: bool = True,
 ) -> dict[int, str]:
-    """The files that are copies of marked ones, by index, each with the short hash of its original.
+    """The files that are copies of fingerprinted ones, by index, each with the short hash of its original.
 
-    `originals` are those marked files that are at hand, in which trimmed copies are found more surely.
+    `originals` are those fingerprinted files that are at hand, in which trimmed copies are found more surely.
     """
-    scans, pairs = require_readable(files), [mark.partition(":")[::2] for mark in sorted(marks)]
+    scans, pairs = require_readable(files), [x.partition(":")[::2] for x in sorted(fingerprints)]
     exact = {short for short, _ in pairs}
     copies = {n: file.short_hash for n, file in enumerate(files) if file.short_hash in exact}
     if not (near and files):

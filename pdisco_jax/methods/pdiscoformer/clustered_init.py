@@ -3,15 +3,15 @@
 import numpy as np
 from jaxtyping import Float
 
+from pdisco_jax.discovery import settings
 from pdisco_jax.discovery.part_clusters import cluster_parts
 from pdisco_jax.discovery.sample import Sample
-
-_SHARPNESS = 0.5  # of the discriminant's logits
 
 
 def clustered_prototypes(sample: Sample, num_parts: int, seed: int) -> Float[np.ndarray, "channels width"]:
     slopes, biases = sample.discriminant(cluster_parts(sample, num_parts, seed), num_parts + 1)
-    return as_prototypes(_SHARPNESS * slopes, _SHARPNESS * biases)
+    sharpness = settings.CLUSTERING.sharpness
+    return as_prototypes(sharpness * slopes, sharpness * biases)
 
 
 def as_prototypes(

@@ -102,8 +102,10 @@ class PDiscoFormer(Method):
             inputs, warp = _both_views(inputs, draws.warp)
         (tokens, *_), buffers = self.apply_backbone(params, inputs)
         dropout = draws.part_kept / (1 - config.model.part_dropout)
-        if network.merged:  # The classifier learns nothing from parts that `pdisco edit` dropped.
-            dropout *= np.array(network.merged) > 0
+        if (
+            dropped := self.task.dropped_parts
+        ):  # The classifier learns nothing from parts that `pdisco edit` dropped.
+            dropout *= np.isin(np.arange(config.model.num_parts), dropped, invert=True)
         outputs = network.apply_head(params, tokens[:count], draws.noise, dropout)
         maps = outputs.maps
 

@@ -19,22 +19,22 @@ const swatch = (part) => element("span", { className: `swatch part${part}` }, pa
 
 // Drawing
 
-function partsOf(photo) {
-  const runs = atob(photo.runs), parts = new Uint8Array(photo.side ** 2);
-  for (let at = 0, n = 0; n < runs.length; at += runs.charCodeAt(n + 1), n += 2) {
-    parts.fill(runs.charCodeAt(n), at, at + runs.charCodeAt(n + 1));
-  }
-  return parts;
+// A mask holds a byte for each pixel of its own region of the photo, row by row, and is compressed by zlib.
+async function maskOf(photo) {
+  const packed = Uint8Array.from(atob(photo.mask), (character) => character.charCodeAt(0));
+  const unpacked = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
+  const [width, height] = photo.maskSize;
+  return { width, height, parts: new Uint8Array(await new Response(unpacked).arrayBuffer()) };
 }
 
 // A canvas of the mask's size, coloured by a function of each pixel's part and of whether it is on an edge.
-function layer(photo, colourOf) {
-  const { side } = photo, parts = partsOf(photo), pixels = new ImageData(side, side);
+function layer({ width, height, parts }, colourOf) {
+  const pixels = new ImageData(width, height), reach = Math.ceil(Math.max(width, height) / 400);
   parts.forEach((part, n) => {
-    const isEdge = (n % side > 0 && parts[n - 1] !== part) || (n >= side && parts[n - side] !== part);
-    pixels.data.set(colourOf(part, isEdge), 4 * n);
+    const left = n % width >= reach ? parts[n - reach] : 0, above = parts[n - reach * width] ?? 0;
+    pixels.data.set(colourOf(part, left !== part || above !== part), 4 * n);
   });
-  const canvas = element("canvas", { width: side, height: side });
+  const canvas = element("canvas", { width, height });
   canvas.getContext("2d").putImageData(pixels, 0, 0);
   return canvas;
 }
@@ -43,14 +43,17 @@ function layer(photo, colourOf) {
 async function draw(canvas) {
   const { photo, isWhole } = canvas, mode = canvas.alone ?? shown, turn = (canvas.turn = {});
   const image = element("img", { src: `data:image/webp;base64,${photo.picture}` });
-  await new Promise((done) => (image.onload = done));
+  const [mask] = await Promise.all([maskOf(photo), new Promise((done) => (image.onload = done))]);
   if (canvas.turn !== turn) return;
-  const [left, top, right, bottom] = photo.region.map((x, n) => x * (n % 2 ? image.height : image.width));
-  let centre = [(left + right) / 2, (top + bottom) / 2], extent = 1.08 * Math.max(right - left, bottom - top);
+  const boxOf = ([left, top, right, bottom]) =>
+    [left, top, right - left, bottom - top].map((x, n) => x * (n % 2 ? image.height : image.width));
+  const seen = boxOf(photo.region), masked = boxOf(photo.maskRegion);
+  let centre = [seen[0] + seen[2] / 2, seen[1] + seen[3] / 2], extent = 1.08 * Math.max(seen[2], seen[3]);
   if (canvas.alone in photo.places) { // A gallery comes closer to a small part.
-    const [x, y] = photo.places[canvas.alone], area = partsOf(photo).filter((part) => part === canvas.alone).length;
-    const zoom = Math.min(0.25 + (2.5 * Math.sqrt(area)) / photo.side, 1);
-    centre = [left + x * (right - left), top + y * (bottom - top)].map((at, n) => at + zoom ** 2 * (centre[n] - at));
+    const [x, y] = photo.places[canvas.alone];
+    const share = mask.parts.filter((part) => part === canvas.alone).length / mask.parts.length;
+    const zoom = Math.min(0.25 + 2.5 * Math.sqrt((share * masked[2] * masked[3]) / (seen[2] * seen[3])), 1);
+    centre = [masked[0] + x * masked[2], masked[1] + y * masked[3]].map((at, n) => at + zoom ** 2 * (centre[n] - at));
     extent *= zoom;
   }
   const scale = isWhole ? 1200 / Math.max(image.width, image.height) : 360 / extent;
@@ -61,25 +64,25 @@ async function draw(canvas) {
   pen.fillRect(0, 0, canvas.width, canvas.height);
   if (!isWhole) pen.translate(180 - scale * centre[0], 180 - scale * centre[1]);
   const whole = [0, 0, image.width * scale, image.height * scale];
-  const box = [left, top, right - left, bottom - top].map((x) => x * scale);
+  const box = masked.map((x) => x * scale);
   pen.drawImage(image, ...whole);
-  if (mode === "all") drawAll(pen, photo, box);
-  else if (mode !== "none") drawAlone(pen, photo, box, whole, Number(mode));
+  if (mode === "all") drawAll(pen, photo, mask, box);
+  else if (mode !== "none") drawAlone(pen, mask, box, whole, Number(mode));
   if (isWhole && mode !== "none") {
     Object.assign(pen, { strokeStyle: "#fff", lineWidth: 2 });
     pen.setLineDash([8, 8]);
-    pen.strokeRect(...box);
+    pen.strokeRect(...seen.map((x) => x * scale));
   }
   canvas.dataset.drawn = mode;
 }
 
-function drawAll(pen, photo, box) {
+function drawAll(pen, photo, mask, box) {
   const clear = [0, 0, 0, 0], solid = data.colours.map((colour) => [...colour, 255]);
   const tint = data.colours.map((colour) => [...colour, 110]), edge = [255, 255, 255, 190];
   pen.globalCompositeOperation = "color"; // The object's own colours would disguise the parts'.
-  pen.drawImage(layer(photo, (part) => (part ? solid[part - 1] : clear)), ...box);
+  pen.drawImage(layer(mask, (part) => (part ? solid[part - 1] : clear)), ...box);
   pen.globalCompositeOperation = "source-over";
-  pen.drawImage(layer(photo, (part, isEdge) => (isEdge ? edge : part ? tint[part - 1] : clear)), ...box);
+  pen.drawImage(layer(mask, (part, isEdge) => (isEdge ? edge : part ? tint[part - 1] : clear)), ...box);
   const size = Math.max(24, (14 * pen.canvas.width) / (pen.canvas.clientWidth || Infinity));
   Object.assign(pen, { font: `bold ${size}px system-ui`, textAlign: "center", textBaseline: "middle" });
   Object.assign(pen, { fillStyle: "#fff", strokeStyle: "#000", lineWidth: size / 6, lineJoin: "round" });
@@ -88,15 +91,15 @@ function drawAll(pen, photo, box) {
   }
 }
 
-function drawAlone(pen, photo, box, whole, chosen) {
+function drawAlone(pen, mask, box, whole, chosen) {
   const around = new Path2D();
   around.rect(...whole);
   around.rect(...box);
   pen.fillStyle = "rgb(255 255 255 / 0.7)";
   pen.fill(around, "evenodd");
   const faded = [255, 255, 255, 179], clear = [0, 0, 0, 0], edge = [...data.colours[chosen - 1], 255];
-  pen.drawImage(layer(photo, (part) => (part === chosen ? clear : faded)), ...box);
-  const shape = layer(photo, (part) => (part === chosen ? edge : clear));
+  pen.drawImage(layer(mask, (part) => (part === chosen ? clear : faded)), ...box);
+  const shape = layer(mask, (part) => (part === chosen ? edge : clear));
   const rim = element("canvas", { width: box[2] + 8, height: box[3] + 8 }).getContext("2d");
   for (const [x, y] of [[1, 4], [7, 4], [4, 1], [4, 7]]) rim.drawImage(shape, x, y, box[2], box[3]);
   rim.globalCompositeOperation = "destination-out";

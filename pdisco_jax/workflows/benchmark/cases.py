@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
@@ -18,17 +19,21 @@ from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.backbones.vit import ViTSpec
 from pdisco_jax.config.files import get_config
 from pdisco_jax.config.registry import import_method
-from pdisco_jax.data.batches import evaluation_batches, training_batches
+from pdisco_jax.data.batches import read_in_order, training_batches
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.images.files import ImageFile
-from pdisco_jax.inference.forward import default_batch_size
-from pdisco_jax.inference.predictor import pixels_program
 from pdisco_jax.methods.base import Method, Task
+from pdisco_jax.pipeline import programs
+from pdisco_jax.pipeline.batch_size import choose_batch_size
+from pdisco_jax.pipeline.model import PartModel
+from pdisco_jax.pipeline.runner import Runner
 from pdisco_jax.runtime import devices
+from pdisco_jax.runtime.batching import compile_program, in_streams
 from pdisco_jax.runtime.hardware import CORES
 from pdisco_jax.training.checkpoints import Checkpoints
+from pdisco_jax.training.layout import BatchLayout
 from pdisco_jax.training.loop import Trainer
-from pdisco_jax.training.step import BatchPlan, initial_state, make_step, split_params
+from pdisco_jax.training.step import initial_state, make_step, split_params
 from pdisco_jax.workflows.benchmark import arithmetic
 from pdisco_jax.workflows.benchmark.commands import drawn_jpeg
 from pdisco_jax.workflows.benchmark.timing import Clock, compile_timed, spread
@@ -48,8 +53,8 @@ class Bench:
     step_seconds: float = 0.0  # once the train step has been measured
 
     @functools.cached_property
-    def plan(self) -> BatchPlan:
-        return BatchPlan.of(self.config.train)
+    def layout(self) -> BatchLayout:
+        return BatchLayout.of(self.config.train)
 
     @functools.cached_property
     def method(self) -> Method:
@@ -88,12 +93,12 @@ def prototypes_step(bench: Bench) -> Iterator[Row]:
 
 
 def _step(bench: Bench) -> Row:
-    method, plan, size = bench.method, bench.plan, bench.config.train.batch_size
+    method, layout, size = bench.method, bench.layout, bench.config.train.batch_size
     trained, frozen = split_params(method, bench.params)
-    frozen = devices.place(method.network.cast_for_matmuls(frozen), plan.mesh)
-    state = initial_state(method, trained, plan.mesh)
-    batch = plan.place({"image": bench.pixels(size), "label": np.arange(size, dtype=np.int32) % _CLASSES})
-    take_step = make_step(method, method.stages()[-1], 1000, plan.mesh)
+    frozen = devices.place(method.network.cast_for_matmuls(frozen), layout.mesh)
+    state = initial_state(method, trained, layout.mesh)
+    batch = layout.place({"image": bench.pixels(size), "label": np.arange(size, dtype=np.int32) % _CLASSES})
+    take_step = make_step(method, method.stages()[-1], 1000, layout.mesh)
     program, costs = compile_timed(take_step, state, frozen, batch)
 
     def step() -> Any:
@@ -105,19 +110,21 @@ def _step(bench: Bench) -> Row:
 
 
 def inference(bench: Bench) -> Iterator[Row]:
-    """One image a device, and then a stream of evaluation's batches."""
-    network, mesh = bench.method.network, bench.plan.mesh
-    params = devices.place(network.cast_for_matmuls(bench.params), mesh)
-    forward = pixels_program(network.on_pixels, mesh)
+    """One image a device, and then a stream of the runner's batches."""
+    mesh = bench.layout.mesh
+    runner = Runner(PartModel(bench.method.network, bench.params), mesh)
+    for size, batches in ((mesh.size, 1), (runner.batcher.batch_size, _STREAMED)):
+        inputs = runner.weights, devices.place({"image": bench.pixels(size)}, mesh, devices.BY_IMAGE)
+        program, costs = compile_timed(compile_program(programs.segment, mesh), *inputs)
 
-    def stream(run: Callable[[], Any], batches: int) -> Any:
-        return list(devices.streamed(lambda _: run(), range(batches), mesh))[-1]
+        def stream(
+            program: Callable[..., Any] = program, inputs: tuple = inputs, batches: int = batches
+        ) -> Any:
+            return list(in_streams(lambda _: jax.block_until_ready(program(*inputs)), range(batches), mesh))[
+                -1
+            ]
 
-    for size, batches in ((mesh.size, 1), (default_batch_size(bench.spec, mesh), _STREAMED)):
-        inputs = params, devices.place(bench.pixels(size), mesh, devices.BY_IMAGE)
-        program, costs = compile_timed(forward, *inputs)
-        run = functools.partial(stream, functools.partial(program, *inputs), batches)
-        rates = bench.clock.rates(run, batches * size)
+        rates = bench.clock.rates(stream, batches * size)
         yield {"batch_size": size, "flops": arithmetic.forward(bench.spec), **spread(rates), **costs}
 
 
@@ -138,11 +145,12 @@ def pipeline(bench: Bench) -> Iterator[Row]:
 
 def reading(bench: Bench) -> Iterator[Row]:
     """The input of scoring and of the feature cache, as if the forward pass cost nothing."""
-    size = default_batch_size(bench.spec, bench.plan.mesh)
+    view = bench.method.network.view
+    size = choose_batch_size(PartModel(bench.method.network, bench.params), bench.layout.mesh)
     examples = _photos(max(round(_READ_A_SECOND * CORES * bench.clock.seconds), size))
     start = time.perf_counter()
     count = sum(
-        x["valid"].sum() for x in evaluation_batches(examples, bench.method.network.view, batch_size=size)
+        map(len, read_in_order(lambda example: [{"image": view.plain(example)}], examples, view.size))
     )
     yield {"batch_size": size, **spread([int(count) / (time.perf_counter() - start)])}
 
@@ -152,7 +160,7 @@ def epoch(bench: Bench) -> Iterator[Row]:
     size = bench.config.train.batch_size
     steps = max(round(2 * bench.clock.seconds / (bench.step_seconds or np.inf)), 2)
     with tempfile.TemporaryDirectory() as folder, Checkpoints(epath.Path(folder)) as checkpoints:
-        trainer = Trainer(bench.method, bench.params, _photos(steps * size), bench.plan, checkpoints)
+        trainer = Trainer(bench.method, bench.params, _photos(steps * size), bench.layout, checkpoints)
         ends = [time.perf_counter() for progress in trainer.run() if progress.for_review]
     rates = (steps * size / np.diff(ends)).tolist()
     yield {"batch_size": size, "flops": arithmetic.training(bench.spec), **spread(rates)}

@@ -18,9 +18,9 @@ from pdisco_jax.backbones.vit import ViTSpec
 from pdisco_jax.data.images.files import THREADS
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import write_json
-from pdisco_jax.runtime.progress import in_threads
+from pdisco_jax.runtime.threads import in_threads
 from pdisco_jax.weights.backbone import Backbone, rows_of, timm_config
-from pdisco_jax.weights.settings import CONFIG_FILE
+from pdisco_jax.weights.formats import CONFIG_FILE
 from pdisco_jax.weights.tensors import WEIGHTS_FILE, write_tensors
 
 log = logging.getLogger(__name__)

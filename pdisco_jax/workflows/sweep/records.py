@@ -10,7 +10,7 @@ from typing import Any, Self
 from pdisco_jax.data.folders.listing import files_under
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import as_path, read_json, write_json
-from pdisco_jax.weights.model import METRICS_FILE
+from pdisco_jax.weights.formats import METRICS_FILE
 from pdisco_jax.workflows.sweep.plan import Run
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pdisco_jax.config.settings import flatten
 from pdisco_jax.runtime.files import as_path, read_json
-from pdisco_jax.training.run_folder import CHANGED_RECIPES
-from pdisco_jax.weights.model import CONFIG_FILE, METRICS_FILE
+from pdisco_jax.weights.formats import CONFIG_FILE, METRICS_FILE
+from pdisco_jax.weights.migrations import CHANGED_RECIPES
 from pdisco_jax.workflows.sweep.child import run_child
 from pdisco_jax.workflows.sweep.plan import Run
 from pdisco_jax.workflows.sweep.records import Record, stamps_of

@@ -64,8 +64,6 @@ class Sweep:
     def _tables_folder(self) -> OutputFolder:
         """Refuses tables that someone has edited."""
         folder, names = OutputFolder(as_path(self.out)), [self.grid.path.stem + x for x in tables.ENDINGS]
-        if self._folders_file.exists():
-            folder.adopt(names)
         folder.require_replaceable(names)
         return folder
 

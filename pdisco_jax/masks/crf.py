@@ -1,0 +1,86 @@
+"""A conditional random field (CRF) that moves what is known by patches onto an image's colour edges."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pdisco_jax.runtime import resampling
+from pdisco_jax.runtime.resampling import AnyArray
+
+Colours = Float[Array, "batch side side 3"]  # from 0 to 255, at the CRF's resolution
+
+
+@dataclasses.dataclass(frozen=True)
+class CrfSettings:
+    """Stored models do not hold these, so a change alters what every one of them predicts."""
+
+    pixels_per_patch: int = 7  # along a side: half of DINOv2's 14, at a quarter of the cost
+    logits_per_score: float = 10.0  # a probe's scores span about 1, and the CRF needs logits
+    pairwise_weight: float = 12.0  # above most logits, so that colour can overrule a patch
+    colour_width: float = 14.0  # of 255: the distance within which two colours count as alike
+    lone_pixel_damping: float = 0.3  # so that a pixel which is like none of its neighbours hears little
+    dilations: tuple[int, ...] = (1, 3, 6, 10, 15, 22)  # neighbours reach three patches, across a halo
+    steps: int = 8  # of mean-field inference
+    part_gain: float = 2.0  # on the parts' log-probabilities, so that colour moves their borders less
+    part_dilations: tuple[int, ...] = (2, 6, 12)  # fewer, since the cost grows with K
+    part_steps: int = 2  # likewise
+    upsampling_floor: float = 0.02  # the say, at full size, of a neighbour of quite another colour
+
+
+CRF = CrfSettings()
+
+
+def foreground_logits(
+    scores: Float[Array, "batch grid grid"], colours: Colours
+) -> Float[Array, "batch side side"]:
+    """A probe's scores as logits that follow edges: a halo joins the sky, and a thin leg stays."""
+    unary = CRF.logits_per_score * resampling.enlarge(scores[..., None], colours.shape[1])[..., 0]
+    return _mean_field(unary, lambda logits: jnp.tanh(logits / 2), colours, CRF.dilations, CRF.steps)
+
+
+def part_logits(
+    logits: Float[Array, "batch side side parts"], inside: Float[Array, "batch side side"], colours: Colours
+) -> Float[Array, "batch side side parts"]:
+    """The parts' logits, with their borders moved onto edges. Only pixels `inside` the object have a say."""
+    unary = CRF.part_gain * jnp.moveaxis(logits, -1, 0)
+    refined = _mean_field(
+        unary, lambda x: inside * jax.nn.softmax(x, axis=0), colours, CRF.part_dilations, CRF.part_steps
+    )
+    return jnp.moveaxis(refined, 0, -1)
+
+
+def colour_affinity(first: Sequence[AnyArray] | AnyArray, second: Sequence[AnyArray] | AnyArray) -> AnyArray:
+    """How alike two colours are, from 0 to 1. Their channels come first."""
+    # XLA fuses this sum, and not a reduction.
+    distance = (first[0] - second[0]) ** 2 + (first[1] - second[1]) ** 2 + (first[2] - second[2]) ** 2
+    return distance.__array_namespace__().exp(-distance / (2 * CRF.colour_width**2))
+
+
+def _mean_field(
+    unary: Float[Array, "*channels batch side side"],
+    beliefs_of: Callable[[Array], Array],
+    colours: Colours,
+    dilations: tuple[int, ...],
+    steps: int,
+) -> Array:
+    """Mean-field steps in which each pixel follows its dilated neighbours of like colour, as in PAMR."""
+    side, reach = colours.shape[1], max(dilations)
+    offsets = [(y * d, x * d) for d in dilations for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
+
+    def neighbours(values: Array, outside: float) -> list[Array]:
+        padding = [(0, 0)] * (values.ndim - 2) + [(reach, reach)] * 2
+        padded = jnp.pad(values, padding, constant_values=outside)
+        return [padded[..., reach + y :, reach + x :][..., :side, :side] for y, x in offsets]
+
+    own = jnp.moveaxis(colours, -1, 0)
+    weights = jnp.stack([colour_affinity(own, other) for other in neighbours(own, outside=-1e3)])
+    weights *= CRF.pairwise_weight / (weights.sum(axis=0) + CRF.lone_pixel_damping)
+
+    def step(_: int, logits: Array) -> Array:
+        beliefs = neighbours(beliefs_of(logits), outside=0)
+        return unary + sum(weight * belief for weight, belief in zip(weights, beliefs, strict=True))
+
+    return jax.lax.fori_loop(0, steps, step, unary)

@@ -1,0 +1,1 @@
+"""The one route from a photo to its objects and their parts. docs/development.md has a diagram."""

@@ -1,0 +1,232 @@
+"""Carries out a run's `Plan`: all that comes before the first gradient step."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from pdisco_jax.backbones.base import Params, within
+from pdisco_jax.data.batches import Batch
+from pdisco_jax.data.dataset import SPLITS, Dataset, Example, across_classes
+from pdisco_jax.discovery import foreground, settings
+from pdisco_jax.discovery.sample import Sample
+from pdisco_jax.masks.localizer import Localizer
+from pdisco_jax.masks.probe import Probe
+from pdisco_jax.masks.refiner import CrfRefiner
+from pdisco_jax.methods.base import Method
+from pdisco_jax.pipeline.batch_size import choose_batch_size
+from pdisco_jax.pipeline.encoder import Encoder, Encoding, trace_extras
+from pdisco_jax.pipeline.features import FeatureCache
+from pdisco_jax.pipeline.model import PartModel
+from pdisco_jax.pipeline.runner import Runner
+from pdisco_jax.runtime import hosts
+from pdisco_jax.runtime.batching import Batcher
+from pdisco_jax.runtime.rng import random_key
+from pdisco_jax.training import teaching
+from pdisco_jax.training.fine_tuning import inherited_head
+from pdisco_jax.training.plan import Plan, Source, require_class_token
+from pdisco_jax.training.sampling import FeatureSampler, all_tiles
+
+log = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    """What training starts from.
+
+    Attributes:
+      model: with its localiser and refiner, and the network's first parameters.
+      params: those parameters, and any more that only training needs.
+      dataset: with each object's region, and with the training views' features if they are cached.
+      features: the cache, if the backbone stays frozen and the training views are fixed.
+      recompute: gives a training batch the features that found no room there.
+    """
+
+    model: PartModel
+    params: Params
+    dataset: Dataset
+    features: FeatureCache | None
+    recompute: Callable[[Batch], Batch]
+
+
+def fit_start(
+    plan: Plan,
+    method: Method,
+    backbones: Params,
+    dataset: Dataset,
+    parent: PartModel | None,
+    mesh: Mesh,
+    resuming: bool = False,
+) -> Start:
+    """Fits the localiser, locates the objects, caches their features, and fits the refiner and the head.
+
+    The localiser and the refiner depend on no seed and no step, so a resumed run finds them again.
+
+    Args:
+      plan: where each piece comes from.
+      method: with its config.
+      backbones: the pretrained parameters.
+      dataset: with any taught masks.
+      parent: the model that the run starts from.
+      mesh: this host's devices.
+      resuming: whether a checkpoint will replace the head, which then need not be fitted.
+    """
+    has_refiner = plan.refiner is not Source.NONE
+    model = PartModel(method.network, within("backbone", backbones))
+    batch_size = choose_batch_size(model.replace(refiner=CrfRefiner(None) if has_refiner else None), mesh)
+    encoder = Encoder(method, backbones, Batcher(mesh, batch_size), with_colours=has_refiner)
+    cache = FeatureCache(encoder, 1e9 * method.config.data.cache_gb)
+    sampler = FeatureSampler(cache, method.network)
+
+    if plan.localizer is not Source.NONE:
+        model = model.replace(localizer=_fit_localizer(plan, sampler, model, dataset, parent))
+        located = {x: _locate(sampler, model, getattr(dataset, x), x) for x in (*SPLITS, "taught")}
+        dataset = dataclasses.replace(dataset, **located)  # type: ignore[arg-type]
+
+    training_views = _fixed_training_views(method, backbones)
+    if training_views:
+        dataset = _cache_features(cache, dataset, training_views, model)
+
+    if plan.refiner in (Source.FIT, Source.INHERIT):
+        model = model.replace(refiner=_fit_refiner(plan, sampler, model, dataset, parent))
+
+    if plan.parts is Source.TEACH:
+        others = _unlabelled(sampler, dataset)
+        classifier, follow_edges = teaching.teach_parts(
+            sampler, dataset.taught, others, dataset.taught_parts, parent
+        )
+        head = method.init(random_key(method.config.seed, "head")) | method.taught_head(classifier)
+        model = model.replace(refiner=CrfRefiner(None, follow_edges))
+    else:
+        head = _start_head(method, sampler, model, dataset, parent, resuming)
+    head = jax.device_get(hosts.from_leader(head))
+
+    # A refiner sets the maps' resolution itself.
+    network = method.network.with_enlargement(1 if has_refiner else method.config.model.enlargement)
+    model = model.replace(network=network, params=model.params | within("head", head))
+    if training_views is None:
+        return Start(model, backbones | head, dataset, features=None, recompute=dict)
+    recompute = functools.partial(encoder.recompute, extras=training_views.extras)
+    return Start(model, backbones | head, dataset, cache, recompute)
+
+
+def _fit_localizer(
+    plan: Plan, sampler: FeatureSampler, model: PartModel, dataset: Dataset, parent: PartModel | None
+) -> Localizer:
+    encoding = Encoding(model.network.view)
+    if plan.localizer is Source.INHERIT:
+        assert parent
+        assert parent.localizer
+        probe = parent.localizer.probe
+    else:
+        tiles = all_tiles(dataset.train)
+        sampler.cache.store(tiles, encoding, "whole train photos", in_memory=False)
+        tiles = across_classes(tiles, sampler.probe_images)
+        sample = sampler.with_colours(tiles)
+
+        def fit() -> Probe:
+            log.info("Learning the foreground from %d images.", len(tiles))
+            regions = [tile.region for tile in tiles if tile.region]
+            return foreground.fit_localizer_probe(sample, regions, sampler.batcher)
+
+        probe = sampler.cache.probe(fit, tiles, encoding, start=b"")
+        if fault := foreground.suspect_foreground(sample, probe):
+            log.warning(
+                "The foreground is doubtful: it %s. Look at the report, and correct it with --teach.", fault
+            )
+
+    if plan.corrects_localizer:
+        # Unless it misses a taught object it stays, and so do the crops and their cached features.
+        located = _locate(sampler, model.replace(localizer=Localizer(probe)), dataset.taught, "taught")
+        if not all(map(teaching.is_well_framed, located)):
+            log.info("The localiser misses some taught objects, so it learns from the masks too.")
+            others = all_tiles(_unlabelled(sampler, dataset))
+            probe = hosts.from_leader(teaching.teach_probe(sampler, all_tiles(dataset.taught), others, probe))
+    return Localizer(probe)
+
+
+def _locate(
+    sampler: FeatureSampler, model: PartModel, examples: Sequence[Example], split: str
+) -> list[Example]:
+    """The examples with their objects' regions. Their tiles' features stay on disk, for later runs."""
+    encoding, batcher = Encoding(model.network.view), sampler.batcher
+    sampler.cache.store(all_tiles(examples), encoding, f"whole {split} photos", in_memory=False)
+    return Runner(model, batcher.mesh, batcher.batch_size, sampler.cache).locate(examples)
+
+
+def _fit_refiner(
+    plan: Plan, sampler: FeatureSampler, model: PartModel, dataset: Dataset, parent: PartModel | None
+) -> CrfRefiner:
+    if plan.refiner is Source.INHERIT:
+        assert parent
+        assert parent.refiner
+        refiner = parent.refiner
+    else:
+        assert model.localizer
+        crops, start = across_classes(dataset.train, sampler.probe_images), model.localizer.probe
+
+        def fit() -> Probe:
+            return foreground.fit_refiner_probe(sampler.with_colours(crops), start, sampler.batcher)
+
+        refiner = CrfRefiner(sampler.cache.probe(fit, crops, Encoding(model.network.view), start.tobytes()))
+
+    if not plan.corrects_refiner:
+        return refiner
+    assert refiner.probe is not None
+    probe = teaching.teach_probe(sampler, dataset.taught, _unlabelled(sampler, dataset), refiner.probe)
+    return CrfRefiner(hosts.from_leader(probe))
+
+
+def _start_head(
+    method: Method,
+    sampler: FeatureSampler,
+    model: PartModel,
+    dataset: Dataset,
+    parent: PartModel | None,
+    resuming: bool,
+) -> Params:
+    """The method's own start, or the parent's head. A method may have buffers too, which no model stores."""
+
+    def sample() -> Sample:
+        require_class_token(method)
+        probes = [x.probe for x in (model.refiner, model.localizer) if x and x.probe is not None]
+        return sampler.for_clustering(dataset.train, probes[0] if probes else None)
+
+    key = random_key(method.config.seed, "head")
+    shapes = jax.eval_shape(method.init, key)
+    is_inherited = parent is not None and within("head", shapes).keys() == shapes.keys()
+    head = jax.device_get(method.init(key, None if resuming or is_inherited else sample))
+    return inherited_head(parent, method, head) if parent else head
+
+
+def _unlabelled(sampler: FeatureSampler, dataset: Dataset) -> list[Example]:
+    """The training photos that join the taught ones, with pseudo-labels."""
+    return across_classes(dataset.train, min(settings.TEACHING.unlabelled_images, sampler.probe_images))
+
+
+def _fixed_training_views(method: Method, backbones: Params) -> Encoding | None:
+    """The training views, if the recipe fixes them and the backbone that reads them."""
+    if method.config.model.backbone_mode != "frozen":
+        return None
+    views = Encoding(method.view, extras=trace_extras(method, backbones))
+    if not views.is_drawn:
+        return views
+    count = method.config.data.cached_views
+    return dataclasses.replace(views, count=count) if count else None
+
+
+def _cache_features(cache: FeatureCache, dataset: Dataset, views: Encoding, model: PartModel) -> Dataset:
+    """Stores all that the run will read, and attaches the training views. The most read get memory first."""
+    plain = Encoding(model.network.view)
+    cache.store(dataset.train, views, "train images" if views == plain else "training views")
+    for split in SPLITS:
+        cache.store(getattr(dataset, split), plain, f"{split} images")
+    scored = dataset.split(dataset.scored_split)
+    if scored[0].keypoints is not None:  # Stability is then scored.
+        cache.store(
+            scored, dataclasses.replace(plain, noisy=True), f"{dataset.scored_split} images under noise"
+        )
+    return dataclasses.replace(dataset, train=cache.with_cached_views(dataset.train, views))

@@ -1,0 +1,30 @@
+import jax
+import numpy as np
+from PIL import Image, ImageDraw
+
+from pdisco_jax.masks.crf import foreground_logits
+from pdisco_jax.masks.upsampling import upsample_foreground
+from tests.helpers import iou
+
+
+def disc(side):
+    image = Image.new("RGB", (side, side), (150, 200, 240))
+    ImageDraw.Draw(image).circle((0.47 * side, 0.52 * side), 0.27 * side, fill=(120, 60, 20))
+    return image, np.asarray(image)[..., 2] < 100
+
+
+def test_an_outline_sheds_the_halo_of_its_patches():
+    image, inside = disc(112)
+    touched = inside.reshape(16, 7, 16, 7).any(axis=(1, 3))
+    logits = jax.jit(foreground_logits)(touched[None] - 0.5, np.asarray(image, np.float32)[None])[0]
+    assert iou(touched.repeat(7, 0).repeat(7, 1), inside) < 0.85
+    assert iou(np.asarray(logits) > 0, inside) > 0.97
+
+
+def test_an_outline_follows_edges_finer_than_its_own_pixels():
+    image, inside = disc(900)
+    coarse = np.asarray(Image.fromarray(inside.astype(np.float32)).resize((56, 56), Image.Resampling.BOX))
+    enlarged = np.asarray(Image.fromarray(coarse).resize(image.size, Image.Resampling.BILINEAR)) > 0.5
+    assert 4 * np.sum(
+        (np.asarray(upsample_foreground(coarse, image, (0, 0, 900, 900))) > 0) != inside
+    ) < np.sum(enlarged != inside)
