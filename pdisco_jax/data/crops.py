@@ -96,7 +96,7 @@ class SlidingCrop(CentreCrop):
         self._is_wide = size[0] >= size[1]
         self._slack = np.asarray(max(self.resized) - side)
         steps = window_steps(self._slack, side)
-        windows = np.array(range(1 + 2 * int(steps)))
+        windows = np.arange(1 + 2 * int(steps))
         self._starts = window_starts(windows, steps, self._slack).astype(int)
 
     def pixels(self, photo: ImageFile) -> list[Square]:
@@ -109,10 +109,10 @@ class SlidingCrop(CentreCrop):
         """Blends the windows' maps."""
         grid = maps.shape[1]
         windows = maps.swapaxes(1, 2) if self._is_wide else maps  # so that they slide down the rows
-        rows = pasted_rows(self._slack, self.side, grid)
+        rows = int(pasted_rows(self._slack, self.side, grid))
         centres = (np.arange(rows) + 0.5) / rows * (self.side + self._slack)
-        blended = np.zeros((len(centres), *maps.shape[2:]), np.float32)
-        totals = np.zeros((len(centres), 1, 1), np.float32)
+        blended = np.zeros((rows, *maps.shape[2:]), np.float32)
+        totals = np.zeros((rows, 1, 1), np.float32)
         for start, window in zip(self._starts, windows, strict=True):
             weights = blending_weights((centres - start) / self.side, grid)
             covered = weights.any(axis=1)

@@ -4,6 +4,9 @@ It calls the runner's own geometry and mask rule. It restates only what cannot b
 as matmuls, and Python's loops over tiles and windows, whose number depends on the photos' shape.
 """
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +17,12 @@ from pdisco_jax.data.dataset import WHOLE_PHOTO
 from pdisco_jax.data.images.photos import MAX_ASPECT
 from pdisco_jax.masks import upsampling
 from pdisco_jax.masks.localizer import object_region, tile_count
-from pdisco_jax.masks.pixels import assign_parts
+from pdisco_jax.masks.pixels import assign_parts, whole_pixels
 from pdisco_jax.methods.head import FULL, Maps, Outputs
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime.resampling import linear_weights
 
+Carried = TypeVar("Carried")
 Photos = Float[Array, "batch height width 3"]
 Boxes = Float[Array, "batch 4"]  # left, top, right and bottom, in pixels
 Masks = UInt8[Array, "batch height width"]
@@ -35,7 +39,7 @@ def predict_photos(model: PartModel, pixels: UInt8[Array, "batch height width 3"
             _localize(model, photos) if model.localizer else _as_boxes(photos, jnp.array(WHOLE_PHOTO, float))
         )
         outputs = _segment(model, photos, boxes)
-        masks = _draw(outputs.maps, photos, jnp.round(boxes), is_refined=model.refiner is not None)
+        masks = _draw(outputs.maps, photos, whole_pixels(boxes), is_refined=model.refiner is not None)
     named = {"boxes": boxes, "masks": masks, "part_maps": outputs.maps}
     if outputs.logits is not None and outputs.part_logits is not None:
         named["probabilities"] = jax.nn.softmax(outputs.logits / model.calibration.temperature)
@@ -57,7 +61,7 @@ def _localize(model: PartModel, photos: Photos) -> Boxes:
         return joined + jnp.matmul(placing, jnp.where(is_wide, scores.mT, scores), precision=FULL)
 
     empty = jnp.zeros((photos.shape[0], len(rows), grid))
-    joined = jax.lax.fori_loop(0, count.astype(jnp.int32), add_tile, empty)
+    joined = _repeat(count, add_tile, empty)
     regions = jax.vmap(lambda scores: object_region(scores, count * grid, grid))(joined)
     left, top, right, bottom = (regions[:, n] for n in range(4))
     return _as_boxes(photos, jnp.where(is_wide, jnp.stack([top, left, bottom, right], axis=1), regions))
@@ -78,7 +82,7 @@ def _slide(model: PartModel, photos: Photos) -> tuple[Boxes, Outputs, Masks]:
 
     def add_window(window: Array, carried: tuple[Array, Array, Outputs]) -> tuple[Array, Array, Outputs]:
         blended, totals, first = carried
-        start = crops.window_starts(window.astype(jnp.float32), steps, slack)
+        start = crops.window_starts(window, steps, slack)
         outputs = _segment(model, photos, _span(photos, start / length, (start + side) / length))
         weights = crops.blending_weights(((rows + 0.5) / used_rows * length - start) / side, grid)
         maps = jnp.where(is_wide, outputs.maps.swapaxes(1, 2), outputs.maps)
@@ -94,7 +98,7 @@ def _slide(model: PartModel, photos: Photos) -> tuple[Boxes, Outputs, Masks]:
         jnp.zeros(len(rows)),
         no_outputs,
     )
-    blended, totals, outputs = jax.lax.fori_loop(0, (1 + 2 * steps).astype(jnp.int32), add_window, empty)
+    blended, totals, outputs = _repeat(1 + 2 * steps, add_window, empty)
     blended /= jnp.maximum(totals, 1e-9)[:, None, None]
 
     def places(axis: int, count: Array | int) -> Places:
@@ -104,6 +108,12 @@ def _slide(model: PartModel, photos: Photos) -> tuple[Boxes, Outputs, Masks]:
     if_wide = _interpolate(blended.swapaxes(1, 2), places(1, grid), places(0, used_rows))
     if_tall = _interpolate(blended, places(1, used_rows), places(0, grid))
     return boxes, outputs, assign_parts(jnp.where(is_wide, if_wide, if_tall), is_refined=False)
+
+
+def _repeat(count: Array, step: Callable[[Array, Carried], Carried], carried: Carried) -> Carried:
+    """A `fori_loop` from 0, in floats. The ONNX converter takes a traced count only in a `while_loop`."""
+    start = jnp.float32(0), carried
+    return jax.lax.while_loop(lambda x: x[0] < count, lambda x: (x[0] + 1, step(*x)), start)[1]
 
 
 def _segment(model: PartModel, photos: Photos, boxes: Boxes) -> Outputs:

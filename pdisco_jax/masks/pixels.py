@@ -83,6 +83,12 @@ def draw_parts(
         mask.paste(Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST), box[:2], foreground)
 
 
+def whole_pixels(edges: AnyArray) -> AnyArray:
+    """A box's edges, rounded. They often lie on a half, which float32 and float64 must round alike."""
+    xp = edges.__array_namespace__()
+    return xp.round(xp.round(128 * edges) / 128)
+
+
 def coloured(mask: Image.Image, num_parts: int) -> Image.Image:
     """The mask as an indexed image in the parts' colours."""
     mask.putpalette(bytes(3) + part_colours(num_parts).tobytes())

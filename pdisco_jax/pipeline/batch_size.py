@@ -26,7 +26,7 @@ def choose_batch_size(model: PartModel, mesh: Mesh) -> int:
     on_host = 2 * 3 * spec.image_size**2 + max(maps, 2 * spec.grid**2 * spec.width)  # or cached features
     each = min(round(_TOKENS_THAT_FILL_A_DEVICE / spec.tokens), max(_HOST_BYTES // on_host // mesh.size, 8))
     if pool := devices.memory_pool(mesh):
-        free = pool - sum(x.nbytes for x in model.params.values())
+        free = pool - sum(x.size * x.dtype.itemsize for x in model.params.values())
         each = min(each, int(_SHARE_OF_FREE_MEMORY * free / _bytes_on_device(model)))
     return mesh.size * round_down_to_8(each)
 

@@ -10,7 +10,7 @@ from PIL import Image
 from pdisco_jax.data.crops import Crop, SquareMaps
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.discovery import settings
-from pdisco_jax.masks.pixels import assign_parts, coloured, draw_parts
+from pdisco_jax.masks.pixels import assign_parts, coloured, draw_parts, whole_pixels
 from pdisco_jax.methods.head import Outputs, Summary
 from pdisco_jax.pipeline.calibration import Calibration
 
@@ -81,7 +81,7 @@ class PhotoResult:
         mask = Image.new("L", photo.size)
         for found in self.objects:
             maps, region = found.crop.paste(found.maps)
-            left, top, right, bottom = np.round(np.multiply(region, photo.size * 2)).astype(int).tolist()
+            left, top, right, bottom = whole_pixels(np.multiply(region, photo.size * 2)).astype(int).tolist()
             left, top = min(left, photo.width - 1), min(top, photo.height - 1)
             box = left, top, max(right, left + 1), max(bottom, top + 1)
             draw_parts(mask, maps, found.is_refined, photo, box)

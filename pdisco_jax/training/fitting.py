@@ -86,7 +86,7 @@ def fit_start(
         located = {x: _locate(sampler, model, getattr(dataset, x), x) for x in (*SPLITS, "taught")}
         dataset = dataclasses.replace(dataset, **located)  # type: ignore[arg-type]
 
-    training_views = _fixed_training_views(method, backbones)
+    training_views = fixed_training_views(method, backbones)
     if training_views:
         dataset = _cache_features(cache, dataset, training_views, model)
 
@@ -207,7 +207,7 @@ def _unlabelled(sampler: FeatureSampler, dataset: Dataset) -> list[Example]:
     return across_classes(dataset.train, min(settings.TEACHING.unlabelled_images, sampler.probe_images))
 
 
-def _fixed_training_views(method: Method, backbones: Params) -> Encoding | None:
+def fixed_training_views(method: Method, backbones: Params) -> Encoding | None:
     """The training views, if the recipe fixes them and the backbone that reads them."""
     if method.config.model.backbone_mode != "frozen":
         return None

@@ -43,10 +43,10 @@ def test_the_check_finds_a_wrong_kernel(kernel, fault):
 def test_a_faulty_kernel_gives_way_to_xla_unless_it_was_asked_for(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setitem(KERNELS, "cudnn", attends_to_padding)
-    compute = choose_compute(tiny_model(56).backbone)
+    compute = choose_compute(tiny_model(56).network.spec)
     assert (compute.precision, compute.attention) == ("bfloat16", "xla")
     with pytest.raises(UserError, match="cudnn attention does not work here"):
-        choose_compute(tiny_model(56).backbone, attention="cudnn")
+        choose_compute(tiny_model(56).network.spec, attention="cudnn")
 
 
 def test_cudnns_padding_of_an_odd_length_is_masked(monkeypatch):

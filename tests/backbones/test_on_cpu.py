@@ -10,7 +10,8 @@ import pytest
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.backbones.transformer import Block, apply_block, init_block
 from pdisco_jax.backbones.vit import ViTSpec
-from pdisco_jax.runtime import devices, hardware
+from pdisco_jax.runtime import batching, devices
+from pdisco_jax.runtime.batching import in_streams
 from tests.helpers import cosine
 
 
@@ -37,7 +38,7 @@ def test_a_blocks_bfloat16_gradients_follow_float32s_also_under_vmap(batch, grid
 
 
 def test_one_cpu_takes_batches_side_by_side_and_keeps_their_order(monkeypatch):
-    monkeypatch.setattr(hardware, "CORES", 2)
+    monkeypatch.setattr(batching, "CORES", 2)
     together = threading.Barrier(2, timeout=60)
 
     def run(batch):
@@ -46,5 +47,6 @@ def test_one_cpu_takes_batches_side_by_side_and_keeps_their_order(monkeypatch):
         return jnp.square(batch)
 
     np.testing.assert_equal(
-        np.array(list(devices.streamed(run, range(9), devices.make_mesh(1)))), np.arange(9) ** 2
+        np.array(list(in_streams(lambda x: jax.block_until_ready(run(x)), range(9), devices.make_mesh(1)))),
+        np.arange(9) ** 2,
     )

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from pdisco_jax.backbones.compute import Compute
-from pdisco_jax.data.batches import evaluation_batches
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.views import Normalisation, View
 from tests.helpers import cosine, cub10_model, method_for, sharded_gradients
@@ -18,8 +17,10 @@ PRECISIONS = Compute("float32", chunked=True), Compute("bfloat16", chunked=True)
 @pytest.fixture(scope="module")
 def birds(real_data):
     examples = open_dataset(str(real_data / "cub10")).test[::37]
-    batch = next(evaluation_batches(examples, View(224), batch_size=8))
-    return {"image": batch["image"], "label": batch["label"]}
+    return {
+        "image": np.stack([View(224).plain(x) for x in examples]),
+        "label": np.array([x.label for x in examples]),
+    }
 
 
 def test_cells_keep_their_part(birds):

@@ -13,7 +13,7 @@ from pdisco_jax.weights.loading import load_model
 from pdisco_jax.weights.model import save_model
 from tests.helpers import DATA, TINY, TINY_RESNET
 
-SMALL = {"train.epochs": 1, "train.batch_size": 8, "train.num_devices": 1, "model.precision": "float32"}
+SMALL = {"train.num_devices": 1, "model.precision": "float32", "data.near_copies": False}
 
 
 @pytest.fixture(scope="session")
@@ -50,13 +50,12 @@ def train(scene, tmp_path_factory):
     """Trains a short run on the scene, or on another folder, and returns the run's folder."""
 
     def run(parent=None, photos="classes", masks=None, config="folder", settings=None, workdir=None):
-        chosen = (
-            SMALL
-            | {"data.near_copies": False, "data.teach": scene / masks if masks else ""}
-            | (settings or {})
+        chosen = pdisco_jax.get_config(
+            config, SMALL | {"data.teach": scene / masks if masks else ""} | (settings or {})
         )
+        chosen.adopt({"train.epochs": 1, "train.batch_size": 8})
         workdir = workdir or tmp_path_factory.mktemp("run")
-        pdisco_jax.train(pdisco_jax.get_config(config, chosen), workdir, scene / photos, init_from=parent)
+        pdisco_jax.train(chosen, workdir, scene / photos, init_from=parent)
         return workdir
 
     return run

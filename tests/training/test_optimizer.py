@@ -48,7 +48,7 @@ def test_the_weight_average_is_an_exponential_mean_of_the_steps():
 def test_weight_decay_reaches_the_concept_layers():
     config = get_config("prototypes_cub:concepts", {"optimizer.weight_decay": 0.1})
     task = Task(["a", "b"], lambda: {"red": frozenset("a")})
-    method = PartPrototypes(config, tiny_model().backbone, task)
+    method = PartPrototypes(config, tiny_model().network.spec, task)
     ones = jax.tree.map(np.ones_like, method.init(jax.random.key(0)))
     optimizer = make_optimizer(method, method.stages()[-1], steps_per_epoch=10)
     updates, _ = optimizer.update(jax.tree.map(np.zeros_like, ones), optimizer.init(ones), ones)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pdisco_jax.data.batches import evaluation_batches
 from pdisco_jax.data.benchmarks import birds
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.data.views import View
@@ -21,8 +20,14 @@ def cub(tmp_path):
 
 
 def first_test_view(root):
-    batch = next(evaluation_batches(open_dataset(str(root)).test, View(30), batch_size=1))
-    return {name: values[0] for name, values in batch.items()}
+    example = open_dataset(str(root)).test[0]
+    frame = View(30).frame(example)
+    view = {
+        "image": View(30).plain(example),
+        "keypoints": frame.keypoints(example.keypoints),
+        "box": frame.box(example.box),
+    }
+    return view | ({"foreground": frame.mask(example.foreground())} if example.foreground else {})
 
 
 def edit(path, old, new):
