@@ -45,10 +45,10 @@ from pdisco_jax.masks.refiner import CrfRefiner
 from pdisco_jax.methods.base import Method, Task
 from pdisco_jax.pipeline import programs
 from pdisco_jax.pipeline.batch_size import choose_batch_size
-from pdisco_jax.pipeline.encoder import Encode
+from pdisco_jax.pipeline.encoder import encode_batch
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime import devices
-from pdisco_jax.runtime.batching import compile_program
+from pdisco_jax.runtime.batching import compile_program, with_settings
 from pdisco_jax.training.fitting import fixed_training_views
 from pdisco_jax.training.layout import BatchLayout
 from pdisco_jax.training.memory import bytes_needed, compile_steps
@@ -177,8 +177,9 @@ def compile_all(method: Method, mesh: Mesh) -> Iterator[Compiled]:
 
     batch = pixels
     if views := fixed_training_views(method, params):
-        encode = Encode(
-            network, config.model.second_look, method.extra_features if views.extras.digest else None
+        extras = method.extra_features if views.extras.digest else None
+        encode = with_settings(
+            encode_batch, network=network, with_colours=config.model.second_look, extra_features=extras
         )
         backbone = within("backbone", weights.params)
         indexed = pixels | {"index": jax.ShapeDtypeStruct((size,), np.int32)}

@@ -16,32 +16,32 @@ from unittest import mock
 
 import numpy as np
 from etils import epath
-from pdisco_jax.inference.encoder import Encoder, Encoding
 
+from pdisco_jax.backbones.base import within
 from pdisco_jax.backbones.vit import SIZES
 from pdisco_jax.config.files import get_config
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.images.files import ImageFile
 from pdisco_jax.methods.base import Task
-from pdisco_jax.methods.network import within
 from pdisco_jax.methods.pdiscoformer.method import PDiscoFormer
+from pdisco_jax.pipeline.encoder import Encoder, Encoding, ViewFeatures
 from pdisco_jax.runtime.rng import random_key
-from pdisco_jax.training import preparation
+from pdisco_jax.training import fitting
 from pdisco_jax.training.checkpoints import Checkpoints
+from pdisco_jax.training.layout import BatchLayout
 from pdisco_jax.training.loop import Trainer
-from pdisco_jax.training.step import BatchPlan
+from pdisco_jax.training.plan import make_plan
 
 
 class SyntheticEncoder(Encoder):
-    def _records(
-        self, encoding: Encoding, examples: Sequence[Example], _: Sequence[int]
-    ) -> Iterator[np.void]:
-        rng, records = np.random.default_rng(0), np.zeros(16, self.record(encoding))
+    def encode(self, examples: Sequence[Example], encoding: Encoding) -> Iterator[list[ViewFeatures]]:
+        rng, records = np.random.default_rng(0), np.zeros(16, self.record_type(encoding))
         is_object = np.zeros(records["attention"].shape[1:], bool)
         is_object[8:-8, 8:-8] = True
         records["tokens"] = rng.normal(is_object[..., None], 1, records["tokens"].shape)
         records["attention"] = 0.5 + 2 * is_object
-        return (records[index % len(records)] for index in range(len(examples)))
+        for index in range(len(examples)):
+            yield [{name: records[name][index % len(records)] for name in records.dtype.names}]
 
 
 def _tiny_image(number: int) -> ImageFile:
@@ -51,19 +51,17 @@ def _tiny_image(number: int) -> ImageFile:
 
 def train(images: int, folder: str) -> None:
     config = get_config("cub:fast", {"train.epochs": 1})
-    method, plan = (
-        PDiscoFormer(config, SIZES["base"], Task(list(map(str, range(200))))),
-        BatchPlan.of(config.train),
-    )
-    examples = [Example(str(n), n % 200, _tiny_image(n)) for n in range(images)]
-    dataset, params = (
-        Dataset("synthetic", (), examples),
-        within("backbone", method.network.init(random_key(0, "head"))),
-    )
-    with mock.patch.object(preparation, "Encoder", SyntheticEncoder):
-        dataset, params, _ = preparation.prepare(method, params, dataset, plan.mesh, resuming=False)
+    method = PDiscoFormer(config, SIZES["base"], Task(list(map(str, range(200)))))
+    layout = BatchLayout.of(config.train)
+    examples = [Example(str(n), n % 200, _tiny_image(n)) for n in range(images + 1)]
+    dataset = Dataset("synthetic", (), train=examples[1:], test=examples[:1])
+    backbone = within("backbone", method.network.init(random_key(0, "head")))
+    with mock.patch.object(fitting, "Encoder", SyntheticEncoder):
+        start = fitting.fit_start(
+            make_plan(method, dataset, None), method, backbone, dataset, None, layout.mesh
+        )
     with Checkpoints(epath.Path(folder) / "checkpoints") as checkpoints:
-        steps = len(list(Trainer(method, params, dataset.train, plan, checkpoints).run()))
+        steps = len(list(Trainer(method, start.params, start.dataset.train, layout, checkpoints).run()))
     print(f"{steps} steps. Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB.")
 
 

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from pdisco_jax import load
+    from pdisco_jax.inference.predictor import load
     from pdisco_jax.runtime.files import as_path
     from pdisco_jax.workflows.predict import TABLE_FILE, find_photos, predict_files, refuse_unread
 

@@ -43,7 +43,7 @@ def fit_rough_probe(sample: Sample, regions: Sequence[Region] = ()) -> Probe:
     agreed = np.minimum(*map(_standardise, predicted))
     mask = agreed > threshold_otsu(agreed.ravel(), nbins=4096)
     for _ in range(settings.FOREGROUND.rough_rounds):
-        mask = foreground_scores(sample.ridge(mask), sample.tokens) > settings.FOREGROUND.rough_threshold
+        mask = foreground_scores(sample.ridge(mask), sample.tokens) > 0.5
     return _with_threshold(sample.ridge(mask), 0.5)
 
 
@@ -99,9 +99,11 @@ def _with_threshold(probe: Probe, threshold: float) -> Probe:
 
 
 def _outline(_: None, batch: dict[str, Array]) -> Bool[Array, "batch side side"]:
-    # One image at a time stays in a CPU's cache.
-    logits = jax.lax.map(lambda x: crf.foreground_logits(x["scores"][None], x["colours"][None])[0], batch)
-    return logits > 0
+    def outline(image: dict[str, Array]) -> Array:
+        # These become targets, and a probe should not learn that an object ends at the border.
+        return crf.foreground_logits(image["scores"][None], image["colours"][None], fades_at_border=False)[0]
+
+    return jax.lax.map(outline, batch) > 0  # One image at a time stays in a CPU's cache.
 
 
 def _soft_labels(outlines: Outlines) -> Float[np.ndarray, "images grid grid"]:

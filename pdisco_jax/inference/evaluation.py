@@ -1,25 +1,26 @@
 """Gathers every score that a split's annotations allow."""
 
-import collections
 import dataclasses
 import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.data.images.files import DECODED_PIXELS, THREADS
-from pdisco_jax.inference.measuring import Measure, landmarks_row, measuring_row
+from pdisco_jax.inference.measuring import find_landmarks, landmarks_row, measure_photos, measuring_row
 from pdisco_jax.metrics.keypoints import Landmarks
 from pdisco_jax.metrics.photo_masks import PhotoMasks
 from pdisco_jax.metrics.state import GROUPS, Metrics, Scores, State, add_states, jackknife
 from pdisco_jax.pipeline import programs
 from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.pipeline.runner import Runner
+from pdisco_jax.runtime import hosts
+from pdisco_jax.runtime.batching import with_settings
 from pdisco_jax.runtime.devices import one_blas_thread
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.threads import in_threads
@@ -55,14 +56,7 @@ class Evaluator:
             )
         self.runner, self.dataset = runner, dataset
         self._protocol, self._seed, self._view = protocol, seed, network.view
-        self._measure = Measure(
-            side=network.view.size,
-            grid=network.spec.grid,
-            is_refined=model.refiner is not None,
-            num_classes=len(dataset.class_names),
-            num_part_labels=dataset.num_part_labels,
-            scores_activations=protocol == "default",
-        )
+        self._shapes = runner.weights.replace(params={})  # all that the measuring programs read of the model
         self._training_landmarks: dict[int, Landmarks] = {}  # by the `id` of the image
 
     @one_blas_thread
@@ -88,7 +82,8 @@ class Evaluator:
         true_masks = PhotoMasks()
         if has_masks and masks_need_own_pass:
             unboxed = [dataclasses.replace(example, box=None) for example in examples if example.mask]
-            _exhaust(_compare_masks(self.runner.results(unboxed, "Scoring masks", whole=True), true_masks))
+            for _ in _compare_masks(self.runner.results(unboxed, "Scoring masks", whole=True), true_masks):
+                pass
         elif has_masks:
             results = _compare_masks(results, true_masks)
 
@@ -120,10 +115,9 @@ class Evaluator:
         if first.keypoints is None or first.box is None:
             yield from results
             return
-        program = dataclasses.replace(self._measure, only_landmarks=True)
         rows = ((result, [landmarks_row(result, self._view)]) for result in results)
-        for result, (states,) in self.runner.batcher.map(program, None, rows):
-            self._training_landmarks[id(result.example.image)] = cast(Landmarks, states["landmarks"])
+        for result, (landmarks,) in self.runner.batcher.map(find_landmarks, self._shapes, rows):
+            self._training_landmarks[id(result.example.image)] = landmarks
             yield result
 
     def _all_training_landmarks(self) -> Landmarks:
@@ -132,8 +126,9 @@ class Evaluator:
         ]
         program = self._program("train", classifies=False)
         results = self.runner.results(rest, "Scoring train", seed=self._seed, program=program)
-        _exhaust(self.note_training_landmarks(results))
-        return _concatenate([self._training_landmarks[id(example.image)] for example in self.dataset.train])
+        for _ in self.note_training_landmarks(results):
+            pass
+        return _stack([self._training_landmarks[id(example.image)] for example in self.dataset.train])
 
     def _measure_all(
         self, pairs: Iterable[tuple[PhotoResult, PhotoResult | None]]
@@ -143,19 +138,28 @@ class Evaluator:
         rows = in_threads(
             lambda x: (x[0].main.outputs.logits, [measuring_row(*x, self._view, concepts)]), pairs, THREADS
         )
+        program = with_settings(
+            measure_photos,
+            num_classes=len(self.dataset.class_names),
+            num_part_labels=self.dataset.num_part_labels,
+            scores_activations=self._protocol == "default",
+        )
         groups: list[dict[str, State]] = [{} for _ in range(GROUPS)]
         landmarks, predicted = [], []
-        for index, (logits, (states,)) in enumerate(self.runner.batcher.map(self._measure, None, rows)):
-            if "landmarks" in states:
-                landmarks.append(cast(Landmarks, states.pop("landmarks")))
+        for index, (logits, (measured,)) in enumerate(self.runner.batcher.map(program, self._shapes, rows)):
+            states, own_landmarks = measured
+            if own_landmarks:
+                landmarks.append(own_landmarks)
             if logits is not None:
                 predicted.append(int(logits.argmax()))
             add_states(groups[index % GROUPS], states)
-        return groups, _concatenate(landmarks) if landmarks else None, predicted
+        return groups, _stack(landmarks) if landmarks else None, predicted
 
     def _program(self, split: str, classifies: bool = True) -> programs.CropPass:
         if self._protocol == "published":
-            return programs.SegmentAsPublished(SPLITS.index(split), classifies)
+            return with_settings(
+                programs.segment_as_published, split=SPLITS.index(split), classifies=classifies
+            )
         return programs.segment
 
     def _conditions(self, split: str, images: int, used_seed: bool) -> Metrics:
@@ -184,7 +188,7 @@ def _compare_masks(results: Iterable[PhotoResult], true_masks: PhotoMasks) -> It
         with DECODED_PIXELS.reserve(int(np.prod(example.image.size()))):
             return result, (np.asarray(result.mask(example.image.decode())), example.mask())
 
-    for result, masks in in_threads(draw, results, THREADS, ahead=THREADS):
+    for result, masks in in_threads(draw, results, THREADS, ahead=hosts.smallest(THREADS)):
         if masks:
             true_masks.add(result.example.name, *masks)
         yield result
@@ -205,13 +209,9 @@ def _scores_without(
     return scores
 
 
-def _concatenate(landmarks: Sequence[Landmarks]) -> Landmarks:
-    joined = jax.tree.map(lambda *values: np.concatenate(values), *landmarks)
+def _stack(landmarks: Sequence[Landmarks]) -> Landmarks:
+    joined = jax.tree.map(lambda *values: np.stack(values), *landmarks)
     return joined.replace(centroids=joined.centroids.astype(float), keypoints=joined.keypoints.astype(float))
-
-
-def _exhaust(results: Iterable[PhotoResult]) -> None:
-    collections.deque(results, maxlen=0)
 
 
 def _say_what_is_missing(example: Example, metrics: Metrics) -> None:

@@ -1,7 +1,5 @@
 """Compares a photo's result with its annotations, on the devices, in the frame that the papers score in."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +16,7 @@ from pdisco_jax.metrics.classification import Accuracy, ConceptAccuracy
 from pdisco_jax.metrics.entropy import MapEntropy
 from pdisco_jax.metrics.keypoints import Landmarks
 from pdisco_jax.metrics.state import State
+from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.results import FoundObject, PhotoResult
 from pdisco_jax.runtime.batching import Row
 from pdisco_jax.runtime.resampling import linear_weights
@@ -40,7 +39,7 @@ def landmarks_row(result: PhotoResult, view: View) -> Row:
 def measuring_row(
     result: PhotoResult, noisy: PhotoResult | None, view: View, concepts: np.ndarray | None
 ) -> Row:
-    """All that `Measure` reads of one photo.
+    """All that `measure_photos` reads of one photo.
 
     Args:
       result: the photo's.
@@ -76,84 +75,77 @@ def _activations(found: FoundObject, is_pasted: bool) -> Float[np.ndarray, "side
     return np.asarray(activations - activations.min(axis=(0, 1)) if is_pasted else activations)
 
 
-@dataclasses.dataclass(frozen=True)
-class Measure:
-    """The program from rows to each photo's own metric states, by name.
+def find_landmarks(model: PartModel, batch: Batch) -> Landmarks:
+    """The program from rows of `landmarks_row` to each photo's parts' centroids and keypoints."""
+    side = model.network.view.size
+    return Landmarks.of(_maps_in_frame(batch, side), batch["keypoints"], batch["box"], side)
 
-    Attributes:
-      side: of the frame, in pixels.
-      grid: its patches along a side.
-      is_refined: whether a refiner made the maps.
+
+def measure_photos(
+    model: PartModel, batch: Batch, *, num_classes: int, num_part_labels: int, scores_activations: bool
+) -> tuple[dict[str, State], Landmarks | None]:
+    """The program from rows of `measuring_row` to each photo's own metric states, and any landmarks.
+
+    Args:
+      model: only its shapes are read.
+      batch: the rows.
       num_classes: of the data.
       num_part_labels: of its masks of parts.
       scores_activations: whether to take the four scores of part prototypes.
-      only_landmarks: whether the rows are those of `landmarks_row`.
     """
+    side, parts, is_refined = model.network.view.size, model.num_parts, model.refiner is not None
 
-    side: int
-    grid: int
-    is_refined: bool
-    num_classes: int
-    num_part_labels: int
-    scores_activations: bool
-    only_landmarks: bool = False
-
-    def __call__(self, _: None, batch: Batch) -> dict[str, State]:
-        batches_of_one = jax.tree.map(lambda x: x[:, None], batch)
-        return jax.vmap(self._states)(batches_of_one)
-
-    def _states(self, batch: Batch) -> dict[str, State]:
-        maps, size = batch["maps"], (self.side, self.side)
-        if "region" in batch:
-            parts = paste_into_frame(maps[..., :-1], batch["region"], self.side)
-            maps = jnp.concatenate([parts, jnp.maximum(1 - parts.sum(axis=-1, keepdims=True), 0)], axis=-1)
-        states: dict[str, State] = {}
-        if "box" in batch:
-            states["landmarks"] = Landmarks.of(maps, batch["keypoints"], batch["box"], self.side)
-        if self.only_landmarks:
-            return states
-
-        found, num_parts = label_pixels(maps, size, self.is_refined), maps.shape[-1] - 1
-        states["entropy"] = MapEntropy.of(maps)
-        if "logits" in batch:
-            states["accuracy"] = Accuracy.of(batch["logits"], batch["label"])
-        if "concepts" in batch:
-            states["concepts"] = ConceptAccuracy.of(batch["concepts"], batch["true_concepts"])
-        if "keypoints" in batch:
-            states["agreement"] = Agreement.at_keypoints(found, batch["keypoints"], num_parts)
-        if "part_labels" in batch:
-            states["agreement"] = Agreement.on_masks(
-                found, batch["part_labels"], num_parts, self.num_part_labels
-            )
-        if "foreground" in batch:  # The authors align the corners for this score alone.
-            aligned = label_pixels(maps, size, self.is_refined, align_corners=True)
-            states["foreground"] = ForegroundIoU.of(aligned, batch["foreground"])
-        return states | (self._activation_states(batch) if self.scores_activations else {})
-
-    def _activation_states(self, batch: Batch) -> dict[str, State]:
-        def on_the_grid(values: Maps) -> Maps:
-            in_frame = paste_into_frame(values, batch["region"], self.side) if "region" in batch else values
-            return by_patch(in_frame, self.grid)
-
-        activations = on_the_grid(batch.get("activations", batch["maps"][..., :-1]))
-        states: dict[str, State] = {}
-        if "keypoints" in batch:
-            keypoints = batch["keypoints"]
-            is_class = jax.nn.one_hot(
-                batch.get("label", jnp.zeros(1, int)), max(self.num_classes, 1), dtype=bool
-            )
-            hits = peaks.keypoints_hit(activations, keypoints, self.side)
-            states["consistency"] = peaks.Consistency.of(hits, keypoints, is_class)
-            if "noisy_activations" in batch:
-                noisy_hits = peaks.keypoints_hit(
-                    on_the_grid(batch["noisy_activations"]), keypoints, self.side
-                )
-                states["stability"] = peaks.Stability.of(hits, noisy_hits, is_class)
-        if activations.shape[-1] > 1:
-            states["distinctiveness"] = peaks.Distinctiveness.of(activations)
-        if "foreground" in batch:
-            states["comprehensiveness"] = peaks.Comprehensiveness.of(activations, batch["foreground"])
+    def states_of(photo: Batch) -> dict[str, State]:
+        maps = _maps_in_frame(photo, side)
+        found = label_pixels(maps, (side, side), is_refined)
+        states: dict[str, State] = {"entropy": MapEntropy.of(maps)}
+        if "logits" in photo:
+            states["accuracy"] = Accuracy.of(photo["logits"], photo["label"])
+        if "concepts" in photo:
+            states["concepts"] = ConceptAccuracy.of(photo["concepts"], photo["true_concepts"])
+        if "keypoints" in photo:
+            states["agreement"] = Agreement.at_keypoints(found, photo["keypoints"], parts)
+        if "part_labels" in photo:
+            states["agreement"] = Agreement.on_masks(found, photo["part_labels"], parts, num_part_labels)
+        if "foreground" in photo:  # The authors align the corners for this score alone.
+            aligned = label_pixels(maps, (side, side), is_refined, align_corners=True)
+            states["foreground"] = ForegroundIoU.of(aligned, photo["foreground"])
+        if scores_activations:
+            states |= _activation_states(photo, side, model.network.spec.grid, num_classes)
         return states
+
+    batches_of_one = jax.tree.map(lambda x: x[:, None], batch)  # A state sums over its batch.
+    return jax.vmap(states_of)(batches_of_one), find_landmarks(model, batch) if "box" in batch else None
+
+
+def _activation_states(batch: Batch, side: int, grid: int, num_classes: int) -> dict[str, State]:
+    def on_the_grid(values: Maps) -> Maps:
+        return by_patch(
+            paste_into_frame(values, batch["region"], side) if "region" in batch else values, grid
+        )
+
+    activations = on_the_grid(batch.get("activations", batch["maps"][..., :-1]))
+    states: dict[str, State] = {}
+    if "keypoints" in batch:
+        keypoints = batch["keypoints"]
+        is_class = jax.nn.one_hot(batch.get("label", jnp.zeros(1, int)), max(num_classes, 1), dtype=bool)
+        hits = peaks.keypoints_hit(activations, keypoints, side)
+        states["consistency"] = peaks.Consistency.of(hits, keypoints, is_class)
+        if "noisy_activations" in batch:
+            noisy_hits = peaks.keypoints_hit(on_the_grid(batch["noisy_activations"]), keypoints, side)
+            states["stability"] = peaks.Stability.of(hits, noisy_hits, is_class)
+    if activations.shape[-1] > 1:
+        states["distinctiveness"] = peaks.Distinctiveness.of(activations)
+    if "foreground" in batch:
+        states["comprehensiveness"] = peaks.Comprehensiveness.of(activations, batch["foreground"])
+    return states
+
+
+def _maps_in_frame(batch: Batch, side: int) -> Maps:
+    if "region" not in batch:
+        return batch["maps"]
+    parts = paste_into_frame(batch["maps"][..., :-1], batch["region"], side)
+    return jnp.concatenate([parts, jnp.maximum(1 - parts.sum(axis=-1, keepdims=True), 0)], axis=-1)
 
 
 def paste_into_frame(values: Maps, boxes: Float[Array, "batch 4"], side: int) -> Maps:

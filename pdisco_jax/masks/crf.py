@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from pdisco_jax.runtime import resampling
@@ -28,16 +29,36 @@ class CrfSettings:
     part_dilations: tuple[int, ...] = (2, 6, 12)  # fewer, since the cost grows with K
     part_steps: int = 2  # likewise
     upsampling_floor: float = 0.02  # the say, at full size, of a neighbour of quite another colour
+    # Where a taught head's logits stand in for a probe's scores:
+    scores_per_taught_logit: float = 0.15  # brings them to about a probe's span of 1
+    highest_taught_score: float = 0.22  # if parts follow edges, so that colour can clear the gap between legs
+    taught_gain: float = 3.0  # if they do not, since colour then says little about the outline
 
 
 CRF = CrfSettings()
 
 
 def foreground_logits(
-    scores: Float[Array, "batch grid grid"], colours: Colours
+    scores: Float[Array, "batch grid grid"], colours: Colours, fades_at_border: bool = True
 ) -> Float[Array, "batch side side"]:
-    """A probe's scores as logits that follow edges: a halo joins the sky, and a thin leg stays."""
-    unary = CRF.logits_per_score * resampling.enlarge(scores[..., None], colours.shape[1])[..., 0]
+    """A probe's scores as logits that follow edges: a halo joins the sky, and a thin leg stays.
+
+    Args:
+      scores: each patch's.
+      colours: of the image.
+      fades_at_border: whether the foreground's scores fall to 0 across the outermost patches, so that colour
+        decides there. No background patch lies beyond them to end a halo, which would reach the border as a
+        rectangular tab. An object that the border cuts keeps its pixels, by their colour.
+    """
+    side = colours.shape[1]
+    enlarged = resampling.enlarge(scores[..., None], side)[..., 0]
+    if fades_at_border:
+        centres = np.arange(side, dtype=np.float32) + 0.5
+        from_ends = np.minimum(centres, side - centres) * scores.shape[1] / side  # in patches
+        from_border = np.minimum(from_ends[:, None], from_ends)
+        faded = jnp.minimum(enlarged, from_border * jnp.minimum(enlarged, 1))
+        enlarged = jnp.where(from_border < 1, faded, enlarged)
+    unary = CRF.logits_per_score * enlarged
     return _mean_field(unary, lambda logits: jnp.tanh(logits / 2), colours, CRF.dilations, CRF.steps)
 
 

@@ -1,7 +1,5 @@
 """The refiner: gives a head's coarse maps the object's true outline."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -14,18 +12,6 @@ from pdisco_jax.runtime import resampling
 
 CoarseMaps = Float[Array, "batch grid grid channels"]  # the parts, and then the background
 Scores = Float[Array, "batch grid grid"]
-
-
-@dataclasses.dataclass(frozen=True)
-class TaughtScoreSettings:
-    """How a taught classifier's logits stand in for a probe's scores. Stored models do not hold these."""
-
-    scores_per_logit: float = 0.15  # brings them to about a probe's span of 1
-    highest_score: float = 0.22  # for parts that follow edges, so that colour can clear the gap between legs
-    gain_without_edges: float = 3.0  # for other parts, whose outline colour says little about
-
-
-TAUGHT_SCORES = TaughtScoreSettings()
 
 
 class CrfRefiner(struct.PyTreeNode):
@@ -44,12 +30,12 @@ class CrfRefiner(struct.PyTreeNode):
         """Each patch's foreground score, from the head's maps and the frozen backbone's tokens."""
         if self.probe is not None:
             return foreground_scores(self.probe, tokens)
-        settings = TAUGHT_SCORES
+        settings = crf.CRF
         logits = jnp.log(maps[..., :-1].sum(axis=-1) + 1e-30) - jnp.log(maps[..., -1] + 1e-30)
-        scores = settings.scores_per_logit * logits
+        scores = settings.scores_per_taught_logit * logits
         if self.parts_follow_edges:
-            return settings.highest_score * jnp.tanh(scores / settings.highest_score)
-        return settings.gain_without_edges * scores
+            return settings.highest_taught_score * jnp.tanh(scores / settings.highest_taught_score)
+        return settings.taught_gain * scores
 
     def refine(
         self, maps: CoarseMaps, scores: Scores, colours: Colours | None = None

@@ -22,7 +22,7 @@ from pdisco_jax.methods.network import Network
 from pdisco_jax.pipeline.model import crf_colours
 from pdisco_jax.pipeline.programs import noisy_inputs
 from pdisco_jax.runtime import devices
-from pdisco_jax.runtime.batching import Batcher, Row
+from pdisco_jax.runtime.batching import Batcher, Program, Row, with_settings
 from pdisco_jax.runtime.rng import image_keys, random_key
 
 ViewFeatures = dict[str, np.ndarray]  # one view's `Features`, on the host
@@ -52,39 +52,18 @@ class Encoding:
         return bool(self.view.augmentation) or self.extras.is_random
 
 
-@dataclasses.dataclass(frozen=True)
-class Encode:
-    """The program from a batch of pixels to their features."""
-
-    network: Network
-    with_colours: bool  # for a refiner
-    extra_features: Callable[[Params, Array, PRNGKeyArray], Features] | None = None
-
-    def __call__(self, params: Params, batch: Batch) -> Features:
-        network, images = self.network, noisy_inputs(self.network, batch)
-        assert not isinstance(images, dict)
-        features = network.features(params, images)
-        if self.with_colours:
-            features["colours"] = crf_colours(images, network.normalisation, network.spec.grid)
-        if self.extra_features:
-            features |= self.extra_features(
-                params, images, image_keys(random_key(0, "views"), batch["index"])
-            )
-        # A stray activation saturates, where infinity would spread NaN through a whole image.
-        largest = np.finfo(np.float16).max
-        return {
-            name: x if network.spec.needs_float32(name) else x.clip(-largest, largest).astype(np.float16)
-            for name, x in features.items()
-        }
-
-
 class Encoder:
-    """A method's frozen backbones, on this host's devices."""
+    """A method's frozen backbones, on this host's devices.
+
+    Attributes:
+      network: the method's.
+      batcher: runs its programs.
+    """
 
     def __init__(self, method: Method, backbones: Params, batcher: Batcher, with_colours: bool) -> None:
         self.batcher = batcher
-        self._method, self._network, self._with_colours = method, method.network, with_colours
-        self._weights = devices.place(self._network.cast_for_matmuls(backbones), batcher.mesh)
+        self._method, self.network, self._with_colours = method, method.network, with_colours
+        self._weights = devices.place(self.network.cast_for_matmuls(backbones), batcher.mesh)
         self._fingerprint = functools.cache(lambda scope: fingerprint(within(scope, backbones)))
         self._record_types: dict[Extras, np.dtype] = {}
 
@@ -109,10 +88,10 @@ class Encoder:
 
     def with_tokens(self, views: Iterable[ViewFeatures]) -> Iterable[ViewFeatures]:
         """Adds the frozen tokens, which features lack if they stop before an inserted block."""
-        if not self._network.spec.inserted:
+        if not self.network.spec.inserted:
             return views
         items = ((x, [{"features": {"stream": x["stream"]}}]) for x in views)
-        outputs = self.batcher.map(_FrozenTokens(self._network), self._weights, items)
+        outputs = self.batcher.map(with_settings(_frozen_tokens, network=self.network), self._weights, items)
         return (features | {"tokens": np.asarray(tokens)} for features, (tokens,) in outputs)
 
     def record_type(self, encoding: Encoding) -> np.dtype:
@@ -126,7 +105,7 @@ class Encoder:
 
     def keys(self, examples: Sequence[Example], encoding: Encoding) -> list[str]:
         """A name for each example's features, which changes with the weights, the image and its views."""
-        network = self._network
+        network = self.network
         scopes = ["backbone", *(self._method.task.backbones if encoding.extras.digest else ())]
         backbones = (
             [self._fingerprint(scope) for scope in scopes],
@@ -142,9 +121,10 @@ class Encoder:
             keys.append(hashlib.sha256(f"{shared}{own}".encode()).hexdigest())
         return keys
 
-    def _program(self, extras: Extras) -> Encode:
-        return Encode(
-            self._network, self._with_colours, self._method.extra_features if extras.digest else None
+    def _program(self, extras: Extras) -> Program[Params, Features]:
+        extra_features = self._method.extra_features if extras.digest else None
+        return with_settings(
+            encode_batch, network=self.network, with_colours=self._with_colours, extra_features=extra_features
         )
 
 
@@ -162,12 +142,32 @@ def trace_extras(method: Method, params: Params) -> Extras:
     return Extras(digest.hexdigest(), reads_keys)
 
 
-@dataclasses.dataclass(frozen=True)
-class _FrozenTokens:
-    network: Network
+def encode_batch(
+    params: Params,
+    batch: Batch,
+    *,
+    network: Network,
+    with_colours: bool,
+    extra_features: Callable[[Params, Array, PRNGKeyArray], Features] | None = None,
+) -> Features:
+    """The program from pixels to their features. A refiner needs them `with_colours`."""
+    images = noisy_inputs(network, batch)
+    assert not isinstance(images, dict)
+    features = network.features(params, images)
+    if with_colours:
+        features["colours"] = crf_colours(images, network.normalisation, network.spec.grid)
+    if extra_features:
+        features |= extra_features(params, images, image_keys(random_key(0, "views"), batch["index"]))
+    # A stray activation saturates, where infinity would spread NaN through a whole image.
+    largest = np.finfo(np.float16).max
+    return {
+        name: x if network.spec.needs_float32(name) else x.clip(-largest, largest).astype(np.float16)
+        for name, x in features.items()
+    }
 
-    def __call__(self, params: Params, batch: Batch) -> Array:
-        return self.network.grids(params, self.network.inputs_of(batch)).frozen
+
+def _frozen_tokens(params: Params, batch: Batch, *, network: Network) -> Array:
+    return network.grids(params, network.inputs_of(batch)).frozen
 
 
 def _row(pixels: np.ndarray, index: int = 0, noisy: bool = False) -> Row:

@@ -37,17 +37,17 @@ class FeatureCache:
     def __init__(self, encoder: Encoder, memory_bytes: float) -> None:
         self.encoder = encoder
         self._memory_left = memory_bytes
-        self._in_memory: dict[str, np.ndarray] = {}  # a record for each view, by key
-        self._on_disk: set[str] = set()  # the keys whose files are known to be whole
+        # By key: a record for each view if they are in memory, or None if they are in a file that is whole.
+        self._stored: dict[str, np.ndarray | None] = {}
         self._folder = cache_dir() / "features"
         self._is_writable = is_writable(self._folder)
         if self._is_writable:
             _tidy(self._folder)
 
-    def get(self, examples: Sequence[Example], encoding: Encoding) -> Iterator[list[ViewFeatures]]:
+    def get_or_encode(self, examples: Sequence[Example], encoding: Encoding) -> Iterator[list[ViewFeatures]]:
         """The features of each example's views. If some are not stored, this host computes them again."""
         keys = self.encoder.keys(examples, encoding)
-        if not all(map(self._holds, keys)):
+        if not self._stored.keys() >= set(keys):
             return self.encoder.encode(examples, encoding)
         record = self.encoder.record_type(encoding)
         return ([self._read(key, record, view) for view in range(encoding.count)] for key in keys)
@@ -65,23 +65,18 @@ class FeatureCache:
         """
         examples = numbered(examples)
         keys, record = self.encoder.keys(examples, encoding), self.encoder.record_type(encoding)
-        if hosts.everywhere(all(map(self._holds, keys))):
+        new_keys = [key for key in keys if key not in self._stored]
+        if hosts.everywhere(not new_keys):
             return
         bytes_each = encoding.count * record.itemsize
         total = len(keys) * bytes_each
         fits_memory = in_memory and hosts.everywhere(total <= self._memory_left)
 
-        def keep(key: str, content: bytes, is_on_disk: bool) -> None:
-            if fits_memory:
-                self._in_memory[key] = np.frombuffer(content, record)
-            if is_on_disk:
-                self._on_disk.add(key)
-
-        for key in with_progress(keys, "Checking the cache", len(keys)):
+        for key in with_progress(new_keys, "Checking the cache", len(new_keys)):
             content = _read_checked(self._folder / key)
             if content is not None and len(content) == bytes_each:
-                keep(key, content, is_on_disk=True)
-        is_missing = hosts.gather(np.array([[not self._holds(key) for key in keys]])).any(axis=0)
+                self._stored[key] = np.frombuffer(content, record) if fits_memory else None
+        is_missing = hosts.gather(np.array([[key not in self._stored for key in keys]])).any(axis=0)
         missing = [examples[index] for index in np.flatnonzero(is_missing)]
         fits_disk = hosts.everywhere(not missing or self._has_room(len(missing) * bytes_each))
 
@@ -104,19 +99,17 @@ class FeatureCache:
 
         encoded = hosts.share_work(functools.partial(self.encoder.encode, encoding=encoding), missing)
         for example, views in with_progress(zip(missing, encoded, strict=True), "Encoding", len(missing)):
-            content = np.array(
-                [tuple(x[name] for name in record.names or ()) for x in views], record
-            ).tobytes()
+            records = np.array([tuple(x[name] for name in record.names or ()) for x in views], record)
             if fits_disk:
-                _write_checked(self._folder / keys[example.index], content)
-            keep(keys[example.index], content, fits_disk)
+                _write_checked(self._folder / keys[example.index], records.tobytes())
+            self._stored[keys[example.index]] = records if fits_memory else None
         if fits_memory:
             self._memory_left -= total
 
     def with_cached_views(self, examples: Sequence[Example], encoding: Encoding) -> Sequence[Example]:
         """The examples with a reader for each view, which training takes at random, if they are stored."""
         keys, record = self.encoder.keys(numbered(examples), encoding), self.encoder.record_type(encoding)
-        if not all(map(self._holds, keys)):
+        if not self._stored.keys() >= set(keys):
             return examples
         attached = []
         for example, key in zip(examples, keys, strict=True):
@@ -138,15 +131,13 @@ class FeatureCache:
             _write_checked(path, probe.tobytes())
         return probe
 
-    def _holds(self, key: str) -> bool:
-        return key in self._in_memory or key in self._on_disk
-
     def _has_room(self, size: int) -> bool:
         return self._is_writable and size + _LEFT_FREE <= shutil.disk_usage(self._folder).free
 
     def _read(self, key: str, record: np.dtype, view: int) -> ViewFeatures:
-        if key in self._in_memory:
-            fields = self._in_memory[key][view]
+        records = self._stored[key]
+        if records is not None:
+            fields = records[view]
         else:  # Plain reads leave the memory to the system's cache, where a mapping would not.
             fields = np.fromfile(self._folder / key, record, count=1, offset=view * record.itemsize)[0]
         return {name: fields[name] for name in record.names or ()}

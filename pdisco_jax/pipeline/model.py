@@ -124,7 +124,8 @@ class PartModel(struct.PyTreeNode):
             inputs = maps, refiner.scores(maps, grids.frozen), colours
             maps = self.network.chunked(lambda chunk: refiner.refine(*chunk), inputs, together=1)
         if self.parts.merged and logits is not None:
-            contributions = jnp.matmul(self._merging[:-1, :-1].T, outputs.contributions, precision=FULL)
+            with_background = jnp.pad(outputs.contributions, ((0, 0), (0, 1), (0, 0)))
+            contributions = self._merge(with_background.mT).mT[:, :-1]
             part_logits, logits = self.num_parts * contributions, contributions.sum(axis=1)
         return outputs._replace(
             maps=self._merge(maps), part_logits=part_logits, logits=logits, summary=summary
@@ -136,13 +137,13 @@ class PartModel(struct.PyTreeNode):
             return self._merge(self.refiner.refine(head_maps, self.refiner.scores(head_maps, tokens)))
         return self._merge(by_patch(head_maps, self.network.spec.grid))
 
-    @property
-    def _merging(self) -> Float[np.ndarray, "head_channels channels"]:
-        # A dropped part's 0 becomes -1, the background's channel.
-        return np.eye(self.num_parts + 1, dtype=np.float32)[np.array([*self.parts.merged, 0]) - 1]
-
-    def _merge(self, maps: Maps) -> Maps:
-        return jnp.matmul(maps, self._merging, precision=FULL) if self.parts.merged else maps
+    def _merge(self, values: Float[Array, "*batch head_channels"]) -> Float[Array, "*batch channels"]:
+        """Sums the head's channels into the merged parts'. A dropped part joins the background."""
+        if not self.parts.merged:
+            return values
+        # 0 becomes -1, the background's channel.
+        merging = np.eye(self.num_parts + 1, dtype=np.float32)[np.array([*self.parts.merged, 0]) - 1]
+        return jnp.matmul(values, merging, precision=FULL)
 
 
 def crf_colours(

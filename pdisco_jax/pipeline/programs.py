@@ -1,6 +1,5 @@
 """What the runner compiles: pure functions of a model and a batch of rows."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -30,7 +29,7 @@ def localize(model: PartModel, batch: Batch) -> Float[Array, "batch grid grid"]:
 
 
 def segment(model: PartModel, batch: Batch) -> Segmented:
-    """The crop pass: part maps and logits."""
+    """The crop pass: `PartModel.segment`, with the true class's outputs too from the same features."""
     network, crops = model.network, noisy_inputs(model.network, batch)
     grids = network.grids(model.params, crops)
     predicted = model.postprocess(crops, grids, network.apply_head(model.params, grids.tokens))
@@ -48,27 +47,23 @@ def noisy_inputs(network: Network, batch: Batch) -> Inputs:
     return perturbed(inputs, network.normalisation, keys, batch["noisy"][0])
 
 
-@dataclasses.dataclass(frozen=True)
-class SegmentAsPublished:
+def segment_as_published(model: PartModel, batch: Batch, *, split: int, classifies: bool = True) -> Segmented:
     """`segment` with two faults of PDiscoFormer's code, for comparing with its tables.
 
     The training noise stays on, and the parts come from pixels that are not normalised.
 
-    Attributes:
+    Args:
+      model: PDiscoFormer's or PDiscoNet's.
+      batch: of pixels, with each row's `seed` and `index`.
       split: the split's number, so that each split gets its own noise.
       classifies: whether to take the second pass, on normalised pixels, that the logits need.
     """
-
-    split: int
-    classifies: bool = True
-
-    def __call__(self, model: PartModel, batch: Batch) -> Segmented:
-        key = jax.random.fold_in(random_key(batch["seed"][0], "evaluation"), self.split)
-        grid, channels = model.network.spec.grid, model.network.head.num_parts + 1
-        # Drawn flat, which gives the same numbers. A CPU's compiler takes seconds to unroll short axes.
-        flat = jax.vmap(lambda own: jax.random.gumbel(own, (grid**2 * channels,)))
-        noise = flat(image_keys(key, batch["index"])).reshape(-1, grid, grid, channels)
-        outputs = model.segment(UNNORMALISED(batch["image"]), noise)
-        if self.classifies:
-            outputs = model.segment(model.network.inputs_of(batch), noise)._replace(maps=outputs.maps)
-        return Segmented(outputs)
+    key = jax.random.fold_in(random_key(batch["seed"][0], "evaluation"), split)
+    grid, channels = model.network.spec.grid, model.network.head.num_parts + 1
+    # Drawn flat, which gives the same numbers. A CPU's compiler takes seconds to unroll short axes.
+    draw = jax.vmap(lambda own: jax.random.gumbel(own, (grid**2 * channels,)))
+    noise = draw(image_keys(key, batch["index"])).reshape(-1, grid, grid, channels)
+    outputs = model.segment(UNNORMALISED(batch["image"]), noise)
+    if classifies:
+        outputs = model.segment(model.network.inputs_of(batch), noise)._replace(maps=outputs.maps)
+    return Segmented(outputs)

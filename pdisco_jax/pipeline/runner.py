@@ -174,7 +174,7 @@ class Runner:
 
         def run(own: Sequence[Example]) -> Iterator[list[Output]]:
             if self._features and not needs_windows:
-                cached = self._features.get(own, Encoding(view, noisy=noisy))
+                cached = self._features.get_or_encode(own, Encoding(view, noisy=noisy))
                 rows: Iterable[list[Row]] = ([{"features": x} for x in views] for views in cached)
             else:
                 rows = read_in_order(read_pixels, own, view.size)
@@ -189,7 +189,8 @@ class Runner:
         for number, crop in enumerate(crops):
             own = squares[number * each : (number + 1) * each]
             maps = np.stack([square.predicted.maps for square in own])
-            objects.append(FoundObject(crop, maps, self.model.refiner is not None, *own[0]))
+            is_refined, first = self.model.refiner is not None, own[0]
+            objects.append(FoundObject(crop, maps, is_refined, first.predicted, first.of_true_class))
         return PhotoResult(example, objects)
 
 

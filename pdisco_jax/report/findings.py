@@ -17,6 +17,7 @@ from pdisco_jax.masks.pixels import fitted
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.report.explanations import Evidence, Explainer, rivalry
+from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.threads import in_threads
 
 MAX_IMAGES = 5000
@@ -92,7 +93,8 @@ class Findings:
 
     def observe(self, results: Iterable[PhotoResult]) -> Iterator[PhotoResult]:
         """Passes the split's results on, and takes note of each."""
-        for result, finding in in_threads(lambda x: (x, self.finding_of(x)), results, THREADS):
+        ahead = 2 * hosts.smallest(THREADS)
+        for result, finding in in_threads(lambda x: (x, self.finding_of(x)), results, THREADS, ahead):
             label = result.example.label
             self.area += finding.areas / self.total
             self.presence += (finding.areas > 0) / self.total

@@ -103,10 +103,14 @@ def coco_file(model: PartModel, photos: Sequence[CocoImage]) -> bytes:
                 {"id": len(annotations) + 1, "image_id": number, "category_id": part, "iscrowd": 0, **shape}
             )
     names = enumerate(model.part_names, start=1)
-    # With `head_parts`, `--teach` can renumber corrections for a model that was edited after them.
+    # With these in `info`, `--teach` can follow changes to the categories, and later edits of the model.
     head_parts = model.parts.merged or tuple(range(1, model.num_parts + 1))
     coco = {
-        "info": {"description": "Parts found by pdisco_jax", "head_parts": head_parts},
+        "info": {
+            "description": "Parts found by pdisco_jax",
+            "head_parts": head_parts,
+            "part_names": model.part_names,
+        },
         "licenses": [],
         "categories": [{"id": number, "name": name, "supercategory": ""} for number, name in names],
         "images": images,

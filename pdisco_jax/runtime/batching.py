@@ -23,9 +23,10 @@ log = logging.getLogger(__name__)
 Weights = TypeVar("Weights")  # arrays that every device holds
 Output = TypeVar("Output")  # arrays: with a first axis for the batch in a program, and without one outside
 Row = dict[str, Any]  # one image's inputs, as arrays or as containers of them
-# A pure function of weights and stacked rows. Equal programs share their compiled code, so one with settings
-# is a frozen dataclass.
+# A pure function of weights and stacked rows.
 Program = Callable[[Weights, Row], Output]
+# Binds a program's keyword settings. Equal settings give the same object, and so share their compiled code.
+with_settings = functools.lru_cache(maxsize=64)(functools.partial)
 
 HELD_BYTES = 2**27  # of photos that wait in memory for one batch
 

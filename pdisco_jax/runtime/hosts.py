@@ -125,6 +125,11 @@ def anywhere(condition: bool) -> bool:
     return bool(gather(np.array([condition])).any())
 
 
+def smallest(value: int) -> int:
+    """The least of the hosts' values. Hosts must read equally far ahead in a stream from `share_work`."""
+    return int(gather(np.array([value])).min())
+
+
 def everywhere(condition: bool) -> bool:
     return not anywhere(not condition)
 

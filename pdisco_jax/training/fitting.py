@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 
 from pdisco_jax.backbones.base import Params, within
 from pdisco_jax.data.batches import Batch
-from pdisco_jax.data.dataset import SPLITS, Dataset, Example, across_classes
+from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.discovery import foreground, settings
 from pdisco_jax.discovery.sample import Sample
-from pdisco_jax.masks.localizer import Localizer
+from pdisco_jax.masks.localizer import Localizer, tiles_of
 from pdisco_jax.masks.probe import Probe
 from pdisco_jax.masks.refiner import CrfRefiner
 from pdisco_jax.methods.base import Method
@@ -28,8 +28,8 @@ from pdisco_jax.runtime.batching import Batcher
 from pdisco_jax.runtime.rng import random_key
 from pdisco_jax.training import teaching
 from pdisco_jax.training.fine_tuning import inherited_head
-from pdisco_jax.training.plan import Plan, Source, require_class_token
-from pdisco_jax.training.sampling import FeatureSampler, all_tiles
+from pdisco_jax.training.plan import Origin, Plan, require_class_token
+from pdisco_jax.training.sampling import for_a_probe, sample_for_clustering, sample_with_colours
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,8 @@ class Start(NamedTuple):
     """What training starts from.
 
     Attributes:
-      model: with its localiser and refiner, and the network's first parameters.
+      model: with its localiser and refiner, and the network's first parameters. Its network is the one for
+        inference, while the method keeps its own for training.
       params: those parameters, and any more that only training needs.
       dataset: with each object's region, and with the training views' features if they are cached.
       features: the cache, if the backbone stays frozen and the training views are fixed.
@@ -49,7 +50,7 @@ class Start(NamedTuple):
     params: Params
     dataset: Dataset
     features: FeatureCache | None
-    recompute: Callable[[Batch], Batch]
+    recompute: Callable[[Batch], Batch] | None
 
 
 def fit_start(
@@ -74,65 +75,64 @@ def fit_start(
       mesh: this host's devices.
       resuming: whether a checkpoint will replace the head, which then need not be fitted.
     """
-    has_refiner = plan.refiner is not Source.NONE
+    has_refiner = plan.refiner is not Origin.NONE
     model = PartModel(method.network, within("backbone", backbones))
     batch_size = choose_batch_size(model.replace(refiner=CrfRefiner(None) if has_refiner else None), mesh)
     encoder = Encoder(method, backbones, Batcher(mesh, batch_size), with_colours=has_refiner)
     cache = FeatureCache(encoder, 1e9 * method.config.data.cache_gb)
-    sampler = FeatureSampler(cache, method.network)
 
-    if plan.localizer is not Source.NONE:
-        model = model.replace(localizer=_fit_localizer(plan, sampler, model, dataset, parent))
-        located = {x: _locate(sampler, model, getattr(dataset, x), x) for x in (*SPLITS, "taught")}
+    if plan.localizer is not Origin.NONE:
+        model = model.replace(localizer=_fit_localizer(plan, cache, model, dataset, parent))
+        located = {x: _locate(cache, model, getattr(dataset, x), x) for x in (*SPLITS, "taught")}
         dataset = dataclasses.replace(dataset, **located)  # type: ignore[arg-type]
 
     training_views = fixed_training_views(method, backbones)
     if training_views:
         dataset = _cache_features(cache, dataset, training_views, model)
 
-    if plan.refiner in (Source.FIT, Source.INHERIT):
-        model = model.replace(refiner=_fit_refiner(plan, sampler, model, dataset, parent))
+    if plan.refiner in (Origin.FIT, Origin.INHERIT):
+        model = model.replace(refiner=_fit_refiner(plan, cache, model, dataset, parent))
 
-    if plan.parts is Source.TEACH:
-        others = _unlabelled(sampler, dataset)
+    if plan.parts is Origin.TEACH:
+        others = for_a_probe(cache, dataset.train, settings.TEACHING.unlabelled_images)
         classifier, follow_edges = teaching.teach_parts(
-            sampler, dataset.taught, others, dataset.taught_parts, parent
+            cache, dataset.taught, others, dataset.taught_parts, parent
         )
         head = method.init(random_key(method.config.seed, "head")) | method.taught_head(classifier)
         model = model.replace(refiner=CrfRefiner(None, follow_edges))
     else:
-        head = _start_head(method, sampler, model, dataset, parent, resuming)
+        head = _start_head(method, cache, model, dataset, parent, resuming)
     head = jax.device_get(hosts.from_leader(head))
 
     # A refiner sets the maps' resolution itself.
     network = method.network.with_enlargement(1 if has_refiner else method.config.model.enlargement)
     model = model.replace(network=network, params=model.params | within("head", head))
     if training_views is None:
-        return Start(model, backbones | head, dataset, features=None, recompute=dict)
+        return Start(model, backbones | head, dataset, features=None, recompute=None)
     recompute = functools.partial(encoder.recompute, extras=training_views.extras)
     return Start(model, backbones | head, dataset, cache, recompute)
 
 
 def _fit_localizer(
-    plan: Plan, sampler: FeatureSampler, model: PartModel, dataset: Dataset, parent: PartModel | None
+    plan: Plan, cache: FeatureCache, model: PartModel, dataset: Dataset, parent: PartModel | None
 ) -> Localizer:
     encoding = Encoding(model.network.view)
-    if plan.localizer is Source.INHERIT:
+    if plan.localizer is Origin.INHERIT:
         assert parent
         assert parent.localizer
         probe = parent.localizer.probe
     else:
-        tiles = all_tiles(dataset.train)
-        sampler.cache.store(tiles, encoding, "whole train photos", in_memory=False)
-        tiles = across_classes(tiles, sampler.probe_images)
-        sample = sampler.with_colours(tiles)
+        tiles = tiles_of(*dataset.train)
+        cache.store(tiles, encoding, "whole train photos", in_memory=False)
+        tiles = for_a_probe(cache, tiles)
+        sample = sample_with_colours(cache, tiles)
 
         def fit() -> Probe:
             log.info("Learning the foreground from %d images.", len(tiles))
             regions = [tile.region for tile in tiles if tile.region]
-            return foreground.fit_localizer_probe(sample, regions, sampler.batcher)
+            return foreground.fit_localizer_probe(sample, regions, cache.encoder.batcher)
 
-        probe = sampler.cache.probe(fit, tiles, encoding, start=b"")
+        probe = cache.probe(fit, tiles, encoding, start=b"")
         if fault := foreground.suspect_foreground(sample, probe):
             log.warning(
                 "The foreground is doubtful: it %s. Look at the report, and correct it with --teach.", fault
@@ -140,49 +140,54 @@ def _fit_localizer(
 
     if plan.corrects_localizer:
         # Unless it misses a taught object it stays, and so do the crops and their cached features.
-        located = _locate(sampler, model.replace(localizer=Localizer(probe)), dataset.taught, "taught")
+        located = _locate(cache, model.replace(localizer=Localizer(probe)), dataset.taught, "taught")
         if not all(map(teaching.is_well_framed, located)):
             log.info("The localiser misses some taught objects, so it learns from the masks too.")
-            others = all_tiles(_unlabelled(sampler, dataset))
-            probe = hosts.from_leader(teaching.teach_probe(sampler, all_tiles(dataset.taught), others, probe))
+            others = tiles_of(*for_a_probe(cache, dataset.train, settings.TEACHING.unlabelled_images))
+            probe = hosts.from_leader(teaching.teach_probe(cache, tiles_of(*dataset.taught), others, probe))
     return Localizer(probe)
 
 
-def _locate(
-    sampler: FeatureSampler, model: PartModel, examples: Sequence[Example], split: str
-) -> list[Example]:
+def _locate(cache: FeatureCache, model: PartModel, examples: Sequence[Example], split: str) -> list[Example]:
     """The examples with their objects' regions. Their tiles' features stay on disk, for later runs."""
-    encoding, batcher = Encoding(model.network.view), sampler.batcher
-    sampler.cache.store(all_tiles(examples), encoding, f"whole {split} photos", in_memory=False)
-    return Runner(model, batcher.mesh, batcher.batch_size, sampler.cache).locate(examples)
+    encoding, batcher = Encoding(model.network.view), cache.encoder.batcher
+    cache.store(tiles_of(*examples), encoding, f"whole {split} photos", in_memory=False)
+    return Runner(model, batcher.mesh, batcher.batch_size, cache).locate(examples)
 
 
 def _fit_refiner(
-    plan: Plan, sampler: FeatureSampler, model: PartModel, dataset: Dataset, parent: PartModel | None
+    plan: Plan, cache: FeatureCache, model: PartModel, dataset: Dataset, parent: PartModel | None
 ) -> CrfRefiner:
-    if plan.refiner is Source.INHERIT:
+    if plan.refiner is Origin.INHERIT:
         assert parent
         assert parent.refiner
         refiner = parent.refiner
     else:
         assert model.localizer
-        crops, start = across_classes(dataset.train, sampler.probe_images), model.localizer.probe
+        crops, start = for_a_probe(cache, dataset.train), model.localizer.probe
 
         def fit() -> Probe:
-            return foreground.fit_refiner_probe(sampler.with_colours(crops), start, sampler.batcher)
+            return foreground.fit_refiner_probe(
+                sample_with_colours(cache, crops), start, cache.encoder.batcher
+            )
 
-        refiner = CrfRefiner(sampler.cache.probe(fit, crops, Encoding(model.network.view), start.tobytes()))
+        refiner = CrfRefiner(cache.probe(fit, crops, Encoding(model.network.view), start.tobytes()))
 
     if not plan.corrects_refiner:
         return refiner
     assert refiner.probe is not None
-    probe = teaching.teach_probe(sampler, dataset.taught, _unlabelled(sampler, dataset), refiner.probe)
+    probe = teaching.teach_probe(
+        cache,
+        dataset.taught,
+        for_a_probe(cache, dataset.train, settings.TEACHING.unlabelled_images),
+        refiner.probe,
+    )
     return CrfRefiner(hosts.from_leader(probe))
 
 
 def _start_head(
     method: Method,
-    sampler: FeatureSampler,
+    cache: FeatureCache,
     model: PartModel,
     dataset: Dataset,
     parent: PartModel | None,
@@ -193,18 +198,13 @@ def _start_head(
     def sample() -> Sample:
         require_class_token(method)
         probes = [x.probe for x in (model.refiner, model.localizer) if x and x.probe is not None]
-        return sampler.for_clustering(dataset.train, probes[0] if probes else None)
+        return sample_for_clustering(cache, dataset.train, probes[0] if probes else None)
 
     key = random_key(method.config.seed, "head")
     shapes = jax.eval_shape(method.init, key)
     is_inherited = parent is not None and within("head", shapes).keys() == shapes.keys()
     head = jax.device_get(method.init(key, None if resuming or is_inherited else sample))
     return inherited_head(parent, method, head) if parent else head
-
-
-def _unlabelled(sampler: FeatureSampler, dataset: Dataset) -> list[Example]:
-    """The training photos that join the taught ones, with pseudo-labels."""
-    return across_classes(dataset.train, min(settings.TEACHING.unlabelled_images, sampler.probe_images))
 
 
 def fixed_training_views(method: Method, backbones: Params) -> Encoding | None:

@@ -70,6 +70,10 @@ def keep_masks(
         file = io.BytesIO()
         Image.fromarray(example.taught_mask()).save(file, "PNG")
         contents[f"{kind}/{example.image.digest}.png"] = file.getvalue()
+    for kind in (_OF_OBJECTS, _OF_PARTS):
+        for file in _files(out.path, kind).values():
+            if f"{kind}/{file.name}" not in contents:  # from an attempt that reached no checkpoint
+                out.remove(f"{kind}/{file.name}")
     for name, content in contents.items():
         out.write(name, content)
 

@@ -48,7 +48,7 @@ class Trainer:
         layout: BatchLayout,
         checkpoints: Checkpoints,
         outputs_of: Callable[[Params], Iterable[tuple[int, Outputs]]] = lambda _: (),
-        recompute: Callable[[Batch], Batch] = dict,
+        recompute: Callable[[Batch], Batch] | None = None,
     ) -> None:
         """Places the parameters on the devices.
 
@@ -64,7 +64,7 @@ class Trainer:
         self._method, self._config, self._examples = method, method.config, examples
         self._layout, self._checkpoints, self._outputs_of = layout, checkpoints, outputs_of
         self.steps_per_epoch = len(examples) // method.config.train.batch_size
-        self._recompute, self.total_steps = recompute, 0
+        self._recompute, self.total_steps = recompute or (lambda batch: batch), 0
         self._stages: list[tuple[Stage, range]] = []
         for stage in method.stages():
             start, self.total_steps = self.total_steps, self.total_steps + stage.epochs * self.steps_per_epoch

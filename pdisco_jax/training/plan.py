@@ -9,7 +9,7 @@ from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime.errors import UserError
 
 
-class Source(enum.Enum):
+class Origin(enum.Enum):
     """Where one piece of a model comes from."""
 
     NONE = "the model has none"
@@ -31,9 +31,9 @@ class Plan:
       corrects_refiner: whether masks of whole objects then correct the refiner.
     """
 
-    localizer: Source
-    refiner: Source
-    parts: Source
+    localizer: Origin
+    refiner: Origin
+    parts: Origin
     corrects_localizer: bool = False
     corrects_refiner: bool = False
 
@@ -48,17 +48,17 @@ def make_plan(method: Method, dataset: Dataset, parent: PartModel | None) -> Pla
     if config.model.second_look or (config.model.get("start") == "clustered" and parent is None):
         require_class_token(method)
 
-    parts = Source.TEACH if has_part_masks else Source.INHERIT if parent else Source.FIT
+    parts = Origin.TEACH if has_part_masks else Origin.INHERIT if parent else Origin.FIT
     if not config.model.second_look:  # The config has refused masks already.
-        return Plan(Source.NONE, Source.NONE, parts)
+        return Plan(Origin.NONE, Origin.NONE, parts)
 
-    localizer = Source.INHERIT if parent and parent.localizer else Source.FIT
+    localizer = Origin.INHERIT if parent and parent.localizer else Origin.FIT
     if has_part_masks:
-        refiner = Source.TEACH
+        refiner = Origin.TEACH
     elif parent is None or parent.refiner is None or (has_object_masks and parent.refiner.probe is None):
-        refiner = Source.FIT
+        refiner = Origin.FIT
     else:
-        refiner = Source.INHERIT
+        refiner = Origin.INHERIT
     return Plan(localizer, refiner, parts, bool(dataset.taught), has_object_masks)
 
 

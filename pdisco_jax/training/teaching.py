@@ -24,26 +24,26 @@ from pdisco_jax.discovery.taught import (
 )
 from pdisco_jax.masks import crf
 from pdisco_jax.masks.probe import Probe
-from pdisco_jax.masks.refiner import TAUGHT_SCORES
+from pdisco_jax.pipeline.features import FeatureCache
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime import devices, resampling
-from pdisco_jax.training.sampling import FeatureSampler
+from pdisco_jax.training.sampling import sample_with_colours
 
 
 def teach_probe(
-    sampler: FeatureSampler, taught: Sequence[Example], others: Sequence[Example], earlier: Probe
+    cache: FeatureCache, taught: Sequence[Example], others: Sequence[Example], earlier: Probe
 ) -> Probe:
     """Corrects a probe for the foreground.
 
     Args:
-      sampler: gives the examples' features.
+      cache: gives the examples' features.
       taught: tiles or crops that have masks. Any part in them counts as the object.
       others: tiles or crops that have none, and get pseudo-labels from the earlier probe.
       earlier: the probe to correct.
     """
     chosen = settings.TEACHING
-    plain, flipped = sampler.with_colours(taught), sampler.with_colours(taught, flipped=True)
-    unlabelled = sampler.with_colours(others)
+    plain, flipped = sample_with_colours(cache, taught), sample_with_colours(cache, taught, flipped=True)
+    unlabelled = sample_with_colours(cache, others)
     masks = _masks(taught, plain.side * crf.CRF.pixels_per_patch)
     masks = np.where(masks == UNLABELLED, masks, masks.clip(max=1))
     fine = chosen.upsampling * plain.side
@@ -52,17 +52,19 @@ def teach_probe(
         _soft_labels(np.concatenate([masks, masks[:, :, ::-1]]), 1, fine),
     )
 
-    outlines = [find_outlines(sample, earlier, sampler.batcher) for sample in (plain, flipped, unlabelled)]
+    outlines = [
+        find_outlines(sample, earlier, cache.encoder.batcher) for sample in (plain, flipped, unlabelled)
+    ]
     pseudo_labels = PseudoLabels(
         of_labelled=_soft_labels(np.concatenate(outlines[:2]), 1, fine),
         of_unlabelled=_soft_labels(outlines[2], 1, plain.side).reshape(2, -1)[:, :: chosen.unlabelled_stride],
     )
     inside, outside = fit_classifier(labelled, unlabelled.rows[:: chosen.unlabelled_stride], pseudo_labels)
-    return TAUGHT_SCORES.scores_per_logit * (inside - outside)
+    return crf.CRF.scores_per_taught_logit * (inside - outside)
 
 
 def teach_parts(
-    sampler: FeatureSampler,
+    cache: FeatureCache,
     taught: Sequence[Example],
     others: Sequence[Example],
     names: tuple[str, ...],
@@ -71,7 +73,7 @@ def teach_parts(
     """Learns parts from their masks.
 
     Args:
-      sampler: gives the examples' features.
+      cache: gives the examples' features.
       taught: the crops that have masks.
       others: crops that have none.
       names: of the parts.
@@ -81,22 +83,22 @@ def teach_parts(
       A classifier of patches into the parts and the background, and whether the parts follow colour edges.
     """
     chosen = settings.TEACHING
-    plain, unlabelled = sampler.with_colours(taught), sampler.with_colours(others)
+    plain, unlabelled = sample_with_colours(cache, taught), sample_with_colours(cache, others)
     masks = _masks(taught, plain.side * crf.CRF.pixels_per_patch)
     labelled = LabelledSet(plain.grids, _soft_labels(masks, len(names), chosen.upsampling * plain.side))
 
     pseudo_labels = None
     if parent and parent.refiner and names[: parent.num_parts] == parent.part_names:
-        of_labelled = _predict_labels(sampler, parent, plain, len(names), chosen.upsampling)
+        of_labelled = _predict_labels(cache, parent, plain, len(names), chosen.upsampling)
         agreement = np.minimum(of_labelled, labelled.labels)[:-1].sum() / labelled.labels[:-1].sum()
         if agreement >= chosen.least_agreement:
-            of_others = _predict_labels(sampler, parent, unlabelled, len(names), 1).reshape(
-                len(names) + 1, -1
-            )
+            of_others = _predict_labels(cache, parent, unlabelled, len(names), 1).reshape(len(names) + 1, -1)
             pseudo_labels = PseudoLabels(of_labelled, of_others[:, :: chosen.unlabelled_stride])
 
     if pseudo_labels is None:  # A correction is not flipped: nothing tells whether its twin is wrong too.
-        flipped = LabelledSet(sampler.with_colours(taught, flipped=True).grids, labelled.labels[..., ::-1])
+        flipped = LabelledSet(
+            sample_with_colours(cache, taught, flipped=True).grids, labelled.labels[..., ::-1]
+        )
         twins = mirrored_parts(labelled, flipped, names)
         labelled = LabelledSet(
             np.concatenate([labelled.tokens, flipped.tokens]),
@@ -145,12 +147,14 @@ def _soft_labels(masks: np.ndarray, num_parts: int, side: int) -> SoftLabels:
 
 
 def _predict_labels(
-    sampler: FeatureSampler, parent: PartModel, sample: Sample, num_parts: int, upsampling: int
+    cache: FeatureCache, parent: PartModel, sample: Sample, num_parts: int, upsampling: int
 ) -> SoftLabels:
     """The parent's parts in a sample, with empty channels for the parts that the masks add."""
     head_only = parent.replace(params=within("head", parent.params))
-    weights = devices.place(head_only.for_programs(), sampler.batcher.mesh)
-    maps = np.stack(sampler.batcher.run(_patch_maps, weights, ({"tokens": grid} for grid in sample.grids)))
+    weights = devices.place(head_only.for_programs(), cache.encoder.batcher.mesh)
+    maps = np.stack(
+        cache.encoder.batcher.run(_patch_maps, weights, ({"tokens": grid} for grid in sample.grids))
+    )
     maps = np.insert(maps, [-1] * (num_parts - parent.num_parts), 0, axis=-1)
     enlarging = resampling.bilinear(sample.side, upsampling * sample.side)
     return enlarging @ np.moveaxis(maps, -1, 0) @ enlarging.T

@@ -16,7 +16,7 @@ from etils import epath
 from pdisco_jax.config import Config
 from pdisco_jax.config.settings import flatten
 from pdisco_jax.data.dataset import Fingerprints
-from pdisco_jax.pipeline.exemplars import EXEMPLARS_FILE, Exemplars, read_exemplars
+from pdisco_jax.pipeline.exemplars import EXEMPLARS_FILE
 from pdisco_jax.runtime.files import read_json
 from pdisco_jax.weights.formats import IMAGES_FILE, MODEL_FOLDER, read_run
 
@@ -37,13 +37,8 @@ def upgrade_description(description: dict[str, Any]) -> dict[str, Any]:
     return upgraded
 
 
-def exemplars_inside(model_folder: epath.Path) -> Exemplars:
-    """The prototypes' thumbnails of a model from before format 3."""
-    return read_exemplars(model_folder)
-
-
 def remove_exemplars_inside(workdir: epath.Path) -> None:
-    """Takes those training photos out of a run's model, once the run holds them itself or wants none."""
+    """Takes the thumbnails out of a model from before format 3, once its run holds them or wants none."""
     (workdir / MODEL_FOLDER / EXEMPLARS_FILE).unlink(missing_ok=True)
 
 

@@ -113,7 +113,7 @@ def read_model(folder: epath.Path, method: str | None = None, tensors: Params | 
         ) from error
     if {name: x.shape for name, x in tensors.items() if name != _REFERENCES} != shapes:
         raise UserError(f"The weights in {folder} do not fit its {CONFIG_FILE}. Restore both from one model.")
-    exemplars = migrations.exemplars_inside(folder)
+    exemplars = read_exemplars(folder)  # only before format 3
     if not exemplars and folder.name == MODEL_FOLDER:
         exemplars = read_exemplars(folder.parent)
     return model.replace(exemplars=exemplars)

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from etils import epath
 
@@ -21,7 +21,7 @@ from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.report import overlays
 from pdisco_jax.report.explanations import Explainer
-from pdisco_jax.report.photo_files import PhotoFiles, photo_files
+from pdisco_jax.report.photo_files import photo_files
 from pdisco_jax.report.prediction_table import (
     Cell,
     CocoImage,
@@ -90,37 +90,35 @@ def predict_files(
     lent = LabelTable.read(tables, list(map(os.path.abspath, paths))) if tables else None
     refuse_existing(*(out / f"{kind}s" for kind in kinds if not is_output(out / f"{kind}s")))
     target = OutputFolder(out)
-
-    def finish(
-        draw: Callable[[PhotoResult], PhotoFiles | None], result: PhotoResult
-    ) -> tuple[int, list[Cell], CocoImage] | None:
-        """Draws and writes one photo's files, and gives its index, its row and its shapes."""
-        index, size = result.example.index, result.example.image.size()
-        with DECODED_PIXELS.reserve(math.prod(size)):
-            drawn = draw(result)
-        if drawn is None:
-            return None
-        contents, explainer = drawn.pictures, Explainer.of(model)
-        if pictures and (evidence := explainer.evidence(result.main.outputs)):
-            contents["explanation"] = overlays.encoded(explainer.picture(result.square(), evidence), "JPEG")
-        files = {kind: _file_of(kind, names[index]) for kind in contents}
-        for kind, content in contents.items():
-            target.write(files[kind], content)
-        lent_cells = [(lent.rows[index] or {}).get(heading, "") for heading in lent.headings] if lent else []
-        row = [str(paths[index]), *table_row(model, result, drawn.measures, files, lent_cells)]
-        return index, row, CocoImage(names[index], size, drawn.shapes)
-
     with target.locked():
         replaced = [TABLE_FILE, *(_file_of(kind, name) for kind in kinds for name in names)]
         target.require_replaceable([*replaced, COCO_FILE] if pictures else replaced)
-        _remove_other_models_outputs(target, model)
+        _remove_other_models_outputs(target, model, replaced)
         for kind in kinds:
             mark_as_output(out / f"{kind}s")
 
         results = predictor.runner.stream(paths, whole=True, skip_unreadable=True)
-        draw_here = functools.partial(photo_files, part_names=model.part_names, with_pictures=pictures)
-        with workers.in_processes(draw_here, workers.count_for_drawing(len(paths))) as draw:
-            finished = in_threads(functools.partial(finish, draw), results, THREADS)
+        lent_cells = [[(row or {}).get(x, "") for x in lent.headings] for row in lent.rows] if lent else None
+        make_files = functools.partial(photo_files, part_names=model.part_names, with_pictures=pictures)
+        with workers.in_processes(make_files, workers.count_for_drawing(len(paths))) as make_in_worker:
+
+            def finish(result: PhotoResult) -> tuple[int, list[Cell], CocoImage] | None:
+                """Draws and writes one photo's files, and gives its index, its row and its shapes."""
+                index, size = result.example.index, result.example.image.size()
+                with DECODED_PIXELS.reserve(math.prod(size)):
+                    made = make_in_worker(result)
+                if made is None:
+                    return None
+                contents = made.pictures | (_explanation(model, result) if pictures else {})
+                files = {kind: _file_of(kind, names[index]) for kind in contents}
+                for kind, content in contents.items():
+                    target.write(files[kind], content)
+                cells = table_row(
+                    model, result, made.measures, files, lent_cells[index] if lent_cells else []
+                )
+                return index, [str(paths[index]), *cells], CocoImage(names[index], size, made.shapes)
+
+            finished = in_threads(finish, results, THREADS)
             done = [photo for photo in with_progress(finished, "Predicting", len(paths)) if photo]
 
         headings, rows = table_headings(model, lent.headings if lent else ()), [row for _, row, _ in done]
@@ -134,7 +132,15 @@ def predict_files(
     return [path for index, path in enumerate(paths) if index not in read]
 
 
-def _remove_other_models_outputs(target: OutputFolder, model: PartModel) -> None:
+def _explanation(model: PartModel, result: PhotoResult) -> dict[str, bytes]:
+    """The picture of the prototypes' evidence, for a model that has those."""
+    explainer = Explainer.of(model)
+    if evidence := explainer.evidence(result.main.outputs):
+        return {"explanation": overlays.encoded(explainer.picture(result.square(), evidence), "JPEG")}
+    return {}
+
+
+def _remove_other_models_outputs(target: OutputFolder, model: PartModel, replaced: Sequence[str]) -> None:
     """Leaves no mask of one model beside the table of another, even if this call is killed half way."""
     # The backbone is slow to hash, and two models with the same head have the same one.
     weights = all_weights(model.replace(params=within("head", model.params)))
@@ -144,6 +150,11 @@ def _remove_other_models_outputs(target: OutputFolder, model: PartModel) -> None
         return
     folders = [target.path / name for name in _PICTURE_FOLDERS if is_output(target.path / name)]
     earlier = [str(file.relative_to(target.path)) for folder in folders for file in files_under(folder)]
+    if not record.exists() and (others := set(earlier).difference(replaced)):
+        raise UserError(
+            f"{target.path} does not say which model made {some_of(others, 3)}. "
+            "Move or delete those, or choose another --out."
+        )
     if folders:  # Otherwise a file of that name is the user's own.
         earlier.insert(0, COCO_FILE)
     target.require_replaceable(earlier)  # A corrected mask is never deleted.

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from etils import epath
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from pdisco_jax.backbones.base import Params, Spec, within
@@ -104,7 +105,7 @@ def train(
             own_devices = devices.make_mesh(config.train.num_devices, local=True)
             start = fit_start(plan, method, backbones, dataset, parent, own_devices, checkpoints.exist())
             start = start._replace(model=_with_names(start.model, config, dataset, parent))
-            model = _take_steps(method, start, layout, checkpoints, out)
+            model = _take_steps(method, start, layout, own_devices, checkpoints, out)
         model = finalise(
             config, Runner(model, own_devices, features=start.features), model, start.dataset, out
         )
@@ -161,11 +162,15 @@ def _with_names(model: PartModel, config: Config, dataset: Dataset, parent: Part
 
 
 def _take_steps(
-    method: Method, start: Start, layout: BatchLayout, checkpoints: Checkpoints, out: OutputFolder
+    method: Method,
+    start: Start,
+    layout: BatchLayout,
+    own_devices: Mesh,
+    checkpoints: Checkpoints,
+    out: OutputFolder,
 ) -> PartModel:
     """Trains by gradients, with a review now and then, and returns the trained model."""
     config, dataset = method.config, start.dataset
-    own_devices = devices.make_mesh(config.train.num_devices, local=True)
 
     def runner_for(params: Params) -> Runner:
         return Runner(start.model.replace(params=params), own_devices, features=start.features)

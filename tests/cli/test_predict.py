@@ -203,6 +203,17 @@ def test_a_corrected_mask_is_never_removed_for_another_model(two_models, tmp_pat
     )
 
 
+def test_outputs_of_an_unknown_model_are_kept_unless_all_are_replaced(two_models, tmp_path, pdisco, capsys):
+    (first, _), photos, out = two_models, tmp_path / "photos", tmp_path / "out"
+    (out / ".pdisco_model").unlink()
+    before = names_in(out)
+    assert cli.main(["predict", str(first), str(photos / "1.jpg"), f"--out={out}"]) == 1
+    assert "does not say which model made masks/2.jpg.png" in capsys.readouterr().err
+    assert names_in(out) == before
+    pdisco("predict", first, photos, "--out", out)
+    assert names_in(out) == before
+
+
 def test_a_second_call_is_kept_out_of_a_folder_in_use(tmp_path, capsys):
     photos = write_photos(tmp_path / "photos", ["1.jpg"])
     with OutputFolder(epath.Path(tmp_path / "out")).locked():

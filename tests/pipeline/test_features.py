@@ -60,7 +60,7 @@ def new_cache(tiny, tmp_path, monkeypatch):
 def stored(cache, examples=EXAMPLES, encoding=PLAIN):
     """The features, and how many examples had to be encoded for them."""
     cache.store(examples, encoding, "examples")
-    return list(cache.get(examples, encoding)), cache.encoder.encoded
+    return list(cache.get_or_encode(examples, encoding)), cache.encoder.encoded
 
 
 def test_features_are_reused_until_the_photo_its_view_or_the_weights_change(new_cache, tiny):

@@ -1,5 +1,6 @@
 """An accelerator rounds a float32 matmul to fewer bits unless it is told not to."""
 
+import functools
 import re
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from pdisco_jax.pipeline import programs
-from pdisco_jax.pipeline.encoder import Encode
+from pdisco_jax.pipeline.encoder import encode_batch
 from pdisco_jax.weights.loading import load_model
 from tests.helpers import DATA, tiny_method
 
@@ -23,7 +24,13 @@ def assert_all_in_float32(function, weights, side):
 @pytest.mark.parametrize("config", ["cub:fast", "cub:cached", "prototypes_cub:rollout"])
 def test_features_in_float32_are_float32(config):
     method, params = tiny_method(config)
-    assert_all_in_float32(Encode(method.network, True, method.extra_features), params, 56)
+    assert_all_in_float32(
+        functools.partial(
+            encode_batch, network=method.network, with_colours=True, extra_features=method.extra_features
+        ),
+        params,
+        56,
+    )
 
 
 @pytest.mark.parametrize("program", [programs.localize, programs.segment])

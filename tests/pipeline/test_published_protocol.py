@@ -1,13 +1,14 @@
 """The two ways in which the published protocol differs, each by itself."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 import pytest
 
 from pdisco_jax.data.views import Normalisation
-from pdisco_jax.pipeline.programs import SegmentAsPublished
+from pdisco_jax.pipeline.programs import segment_as_published
 from tests.helpers import assert_close, random_batch, tiny_model
 
 MODEL = tiny_model()
@@ -17,7 +18,11 @@ PIXELS = random_batch(MODEL, 8)["image"]
 
 def published(network, seed=0, first_index=0, split=2):
     batch = {"image": PIXELS, "index": first_index + np.arange(8), "seed": np.full(8, seed)}
-    return jax.device_get(jax.jit(SegmentAsPublished(split))(MODEL.replace(network=network), batch).predicted)
+    return jax.device_get(
+        jax.jit(functools.partial(segment_as_published, split=split))(
+            MODEL.replace(network=network), batch
+        ).predicted
+    )
 
 
 def test_parts_come_from_unnormalised_pixels_and_labels_from_normalised_ones():

@@ -1,7 +1,9 @@
 """Teaching through whole runs, with a tiny backbone."""
 
+import json
 import shutil
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from PIL import Image
 
 import pdisco_jax
 from pdisco_jax import cli
+from pdisco_jax.data.annotations.part_names import KnownParts
+from pdisco_jax.data.annotations.taught_masks import with_taught_masks
 from pdisco_jax.weights.loading import load_model
 from tests.helpers import DATA, TINY, iou
 
@@ -60,6 +64,14 @@ def test_a_taught_model_without_its_run_says_that_its_masks_are_missing(scene, t
     assert "was taught, and those masks are missing" in capsys.readouterr().err
 
 
+def test_an_abandoned_attempt_leaves_no_masks_for_later_rounds(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("pdisco_jax.workflows.train.fit_start", lambda *_: sys.exit())
+    for masks in ("parts", "objects"):
+        with pytest.raises(SystemExit):
+            train(FOUND, "unlabelled", masks, workdir=tmp_path)
+    assert [file.parent.name for file in tmp_path.glob("taught_masks/*/*.png")] == ["objects"] * 4
+
+
 @pytest.fixture
 def found(scene, tmp_path, pdisco):
     pdisco("predict", DATA / "format_1/model", scene / "unlabelled", "--out", tmp_path / "found")
@@ -69,6 +81,36 @@ def found(scene, tmp_path, pdisco):
 def test_predictions_that_nobody_corrected_teach_nothing(found, train):
     with pytest.raises(pdisco_jax.UserError, match=r"No mask in .*found was changed"):
         train(DATA / "format_1/model", "unlabelled", found)
+
+
+PREDICTED = KnownParts(("part 1", "part 2", "part 3"), (1, 2, 3))
+
+
+@pytest.mark.parametrize("keeps_info", [True, False])
+@pytest.mark.parametrize("names", [(*PREDICTED.names, "beak"), ("head", "wing", "tail")])
+def test_categories_may_be_added_or_renamed_in_place(found, scene, names, keeps_info):
+    coco = json.loads((found / "annotations.json").read_text())
+    coco["categories"] = [{"id": number, "name": name} for number, name in enumerate(names, start=1)]
+    coco["annotations"] = [
+        {"id": n, "image_id": 1, "category_id": n, "segmentation": [[9 * n, 0, 9 * n + 8, 0, 9 * n, 30]]}
+        for n in range(1, len(names) + 1)
+    ]
+    if not keeps_info:
+        del coco["info"]
+    (found / "annotations.json").write_text(json.dumps(coco))
+    data = with_taught_masks(pdisco_jax.dataset(scene / "unlabelled"), [found], PREDICTED)
+    assert data.taught_parts == names
+
+
+@pytest.mark.parametrize("name", ["part 4", "beak"])
+def test_a_second_round_finds_the_part_that_the_first_added(found, scene, name):
+    corrected = np.zeros_like(Image.open(found / "masks/0.png.png"))
+    corrected[:20], corrected[20:40] = 1, 4
+    Image.fromarray(corrected).save(found / "masks/0.png.png")
+    first_round = KnownParts((*PREDICTED.names, name), (1, 2, 3, 4), are_taught=True)
+    data = with_taught_masks(pdisco_jax.dataset(scene / "unlabelled"), [found], first_round)
+    assert data.taught_parts == first_round.names
+    np.testing.assert_array_equal(data.taught[0].taught_mask(), corrected)
 
 
 def test_corrections_from_before_an_edit_get_the_edited_numbers(found, train, tmp_path, pdisco):

@@ -25,8 +25,12 @@ def result(model):
 
 def test_a_stored_model_gives_the_same_predictions(result):
     expected = np.load(STORED / "predictions.npz")
-    for name, tolerance in (("boxes", 1e-3), ("probabilities", 1e-4), ("part_maps", 2e-3)):
+    for name, tolerance in (("boxes", 1e-3), ("probabilities", 1e-4)):
         assert_close(getattr(result, name), expected[name], tolerance)
+    # In the outermost patches, that release drew a tab of mask out to the border.
+    differences = np.abs(result.part_maps - expected["part_maps"])
+    assert differences[:, 14:-14, 14:-14].max() < 2e-3
+    assert np.mean(differences > 2e-3) < 0.002
 
 
 def test_masks_are_the_objects_and_lie_in_their_boxes(result):

@@ -61,6 +61,32 @@ def renumbering(drawn_for: KnownParts, model: KnownParts, origin: str) -> list[i
     )
 
 
+def with_added_parts(
+    numbers: Sequence[int], added: Sequence[str], model_names: Sequence[str]
+) -> tuple[list[int], tuple[str, ...]]:
+    """Numbers the parts that a user added to some masks. An earlier round may have taught them already.
+
+    Args:
+      numbers: from `renumbering`.
+      added: the added parts' names, in order.
+      model_names: of the model that learns from the masks.
+
+    Returns:
+      The numbers of all the masks' parts, and the names of all the model's, with any new ones last.
+    """
+    all_numbers, names = list(numbers), list(model_names)
+    for name in added:
+        number = default_number(name)
+        if number is None and name in names:
+            all_numbers.append(names.index(name) + 1)
+        elif number and number <= len(model_names) and number not in all_numbers:
+            all_numbers.append(number)
+        else:
+            names.append(default_name(len(names) + 1) if number else name)
+            all_numbers.append(len(names))
+    return all_numbers, tuple(names)
+
+
 def _contradict(names: Sequence[str], numbers: Sequence[int], model_names: Sequence[str]) -> bool:
     """Whether the model has one of these given names under another number."""
     return any(

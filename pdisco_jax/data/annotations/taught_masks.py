@@ -10,7 +10,13 @@ import numpy as np
 from etils import epath
 
 from pdisco_jax.data.annotations.coloured_masks import UNLABELLED
-from pdisco_jax.data.annotations.part_names import KnownParts, default_name, default_number, renumbering
+from pdisco_jax.data.annotations.part_names import (
+    KnownParts,
+    default_name,
+    default_number,
+    renumbering,
+    with_added_parts,
+)
 from pdisco_jax.data.annotations.true_masks import MaskSet, Reader, require_fitting_masks
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.data.folders.listing import files_under
@@ -52,9 +58,8 @@ def with_taught_masks(
     numbering, parts = _parts_of(values, names, known, are_named=bool(drawn_for or categories))
     if parts and known and drawn_for and parent:
         numbers = renumbering(drawn_for, parent, ", ".join(map(str, sources)))
-        added = dict(enumerate(parts[len(known) :], start=len(parent.names) + 1))  # after the parent's
-        numbering[1 : len(parts) + 1] = [*numbers, *added]
-        parts = (*parent.names, *(default_name(n) if default_number(x) else x for n, x in added.items()))
+        numbers, parts = with_added_parts(numbers, parts[len(known) :], parent.names)
+        numbering[1 : len(numbers) + 1] = numbers
 
     taught = [
         dataclasses.replace(x, mask=None, taught_mask=functools.partial(_renumbered, x.mask, numbering))
@@ -104,14 +109,25 @@ def _changed_files(sources: Sequence[epath.PathLike]) -> tuple[list[epath.Path],
                 "Correct some and save them in place, or copy those to teach as they are into another folder."
             )
         paths += changed
-        if (out / COCO_FILE).exists():
-            coco = read_json(out / COCO_FILE)
-            names = tuple(category["name"] for category in coco["categories"])
-            outputs[KnownParts(names, tuple(coco.get("info", {}).get("head_parts", ())))] = out
+        if parts := _predicted_parts(ledger):
+            outputs[parts] = out
     if len({parts.names for parts in outputs}) > 1:
         listed = " and ".join(map(str, outputs.values()))
         raise UserError(f"{listed} were predicted with different parts. Teach one of them at a time.")
     return paths, next(iter(outputs), None)
+
+
+def _predicted_parts(output: OutputFolder) -> KnownParts | None:
+    """The parts of the model that wrote this output of `predict`, if its COCO file still tells."""
+    if not (output.path / COCO_FILE).exists():
+        return None
+    coco = read_json(output.path / COCO_FILE)
+    info = coco.get("info", {})
+    if "part_names" in info:
+        return KnownParts(tuple(info["part_names"]), tuple(info["head_parts"]))
+    if output.is_ours(COCO_FILE):  # Otherwise the categories may be the user's own.
+        return KnownParts(tuple(category["name"] for category in coco["categories"]))
+    return None
 
 
 def _name_parts_before_an_edit(categories: Sequence[str], parent: KnownParts) -> bool:
