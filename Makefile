@@ -29,6 +29,7 @@ test-slow: setup
 test-gpu-compile: .venv-cuda/.installed
 	.venv-cuda/bin/python tools/compile_for_gpu.py cub --cards 2080ti t4 h100 --devices 1 4
 	.venv-cuda/bin/python tools/compile_for_gpu.py cub:fast flowers prototypes_cub --cards 2080ti --devices 1
+	.venv-cuda/bin/python tools/compile_for_gpu.py baselines/evalprotopnet --cards h100 --devices 4
 
 test-accelerator: setup
 	PDISCO_TEST_ACCELERATOR=1 $(BIN)/pytest -m accelerator

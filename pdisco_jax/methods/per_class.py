@@ -27,7 +27,8 @@ class PerClassHead(Head):
     def aggregate(self, peaks: Peaks) -> Peaks:
         """Each prototype's score for its class. A class's learned weights average 1."""
         weights = self.param("classifier", nn.initializers.constant(0.2), peaks.shape[1:])
-        return peaks * self.num_parts * jax.nn.softmax(weights)
+        # Fused into the backward pass, the softmax makes a kernel that XLA fails to compile for an H100.
+        return peaks * self.num_parts * jax.lax.optimization_barrier(jax.nn.softmax(weights))
 
     def outputs(
         self,
