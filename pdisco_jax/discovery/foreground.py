@@ -43,7 +43,7 @@ def fit_rough_probe(sample: Sample, regions: Sequence[Region] = ()) -> Probe:
     agreed = np.minimum(*map(_standardise, predicted))
     mask = agreed > threshold_otsu(agreed.ravel(), nbins=4096)
     for _ in range(settings.FOREGROUND.rough_rounds):
-        mask = foreground_scores(sample.ridge(mask), sample.tokens) > 0.5
+        mask = foreground_scores(sample.ridge(mask), sample.tokens) > settings.FOREGROUND.rough_threshold
     return _with_threshold(sample.ridge(mask), 0.5)
 
 

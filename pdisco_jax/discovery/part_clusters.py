@@ -90,29 +90,35 @@ def _anneal(
     is_used = images % max(len(points) // chosen.points, 1) == 0  # whole images, which the balancing needs
     used, weights = points[is_used], weights[is_used] / weights[is_used].sum()
     _, image_starts, images = np.unique(images[is_used], return_index=True, return_inverse=True)
-    variance = max(weights @ np.sum(used**2, axis=1), 1e-12)
+    scatter = (used.T * weights) @ used
     centres = np.zeros((count, used.shape[1]), np.float32)
+    metric = np.eye(used.shape[1], dtype=np.float32)
 
     schedule = chosen.first_temperature, chosen.last_temperature, chosen.temperatures
-    for temperature in np.geomspace(*schedule, dtype=np.float32):
+    for step, temperature in enumerate(np.geomspace(*schedule, dtype=np.float32)):
+        variance = max(np.sum(metric * scatter), 1e-12)
         centres += chosen.jitter * variance**0.5 * rng.standard_normal(centres.shape, np.float32)
-        logits = _closeness(used, centres) / (temperature * variance)
+        logits = _closeness(used, centres, metric) / (temperature * variance)
         # The floor keeps out subnormal numbers, which are slow.
         memberships = softmax(np.maximum(logits, logits.max(axis=0) - 40), axis=0) * weights
         for _ in range(chosen.sinkhorn_steps):
             by_image = np.add.reduceat(memberships, image_starts, axis=1)
             image_shares = by_image / by_image.sum(axis=0) + chosen.sinkhorn_smoothing / count
             ratios = memberships.sum(axis=1, keepdims=True) / image_shares
-            memberships *= ratios[:, images] + 1e-12
+            memberships *= (ratios**chosen.sinkhorn_power)[:, images] + 1e-12
             memberships *= weights / memberships.sum(axis=0)
         sizes = memberships.sum(axis=1, keepdims=True) + 1e-12
         centres = memberships @ used / sizes
-    return _closeness(points, centres).argmax(axis=0)
+        if step == round(chosen.metric_from * chosen.temperatures):
+            within = _unit_variance(scatter - (centres * sizes).T @ centres)
+            shrunk = chosen.metric_shrinkage * np.eye(len(within)) + (1 - chosen.metric_shrinkage) * within
+            metric = np.linalg.inv(shrunk).astype(np.float32)
+    return _closeness(points, centres, metric).argmax(axis=0)
 
 
-def _closeness(points: Points, centres: np.ndarray) -> Float[np.ndarray, "count points"]:
-    """Minus the squared distance, without the points' own norms, which no softmax sees."""
-    return 2 * centres @ points.T - np.sum(centres**2, axis=1, keepdims=True)
+def _closeness(points: Points, centres: np.ndarray, metric: np.ndarray) -> Float[np.ndarray, "count points"]:
+    """Minus the squared distance under `metric`, without the points' own norms, which no softmax sees."""
+    return 2 * (centres @ metric) @ points.T - np.sum(centres @ metric * centres, axis=1, keepdims=True)
 
 
 def _explained_variance(clusters: Indices, points: Points, weights: Weights) -> float:

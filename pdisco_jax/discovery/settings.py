@@ -28,6 +28,7 @@ class ForegroundSettings:
     """Thresholds lie on a scale from the median patch of the background, 0, to that of the object, 1."""
 
     rough_rounds: int = 3  # of refitting the first guess to itself, which removes its speckle
+    rough_threshold: float = 0.52  # just over a half, so that those rounds do not let it grow
     self_training_threshold: float = 0.7  # high, so that a perch or a flower drops out from round to round
     localizer_rounds: int = 5  # of self-training on whole photos
     localizer_threshold: float = 0.45  # low, since the box should hold the whole object
@@ -63,7 +64,10 @@ class ClusteringSettings:
     temperatures: int = 60  # steps between those, so that clusters split one at a time
     jitter: float = 0.003  # of the points' spread, added to the centres, which lets twins split
     sinkhorn_steps: int = 2  # push every image to have every part, so that none is one species' marking
+    sinkhorn_power: float = 1.3  # over-relaxes those steps, since there are so few
     sinkhorn_smoothing: float = 0.1  # of an even share, so that an image may still lack a part
+    metric_from: float = 2 / 3  # of the steps. From there, what varies within a part counts for less
+    metric_shrinkage: float = 0.5  # keeps that metric half Euclidean
     restarts: int = 6  # the tightest is kept, on which seeds agree better than on a typical one
     group_cosine: float = 0.18  # between objects' mean tokens. Species lie above it, and birds and cars below
     smallest_group: float = 0.04  # of the images. A rarer kind of object joins the nearest

@@ -38,6 +38,12 @@ def segment(model: PartModel, batch: Batch) -> Segmented:
     return Segmented(predicted)
 
 
+def summarise(model: PartModel, batch: Batch) -> Segmented:
+    """`segment` with empty maps, so that the compiler leaves out the CRF."""
+    predicted = segment(model, batch).predicted
+    return Segmented(predicted._replace(maps=predicted.maps[:, :0, :0]))
+
+
 def noisy_inputs(network: Network, batch: Batch) -> Inputs:
     """A batch's inputs. Pixels get stability's noise if its rows are `noisy`, by their `seed` and `index`."""
     inputs = network.inputs_of(batch)

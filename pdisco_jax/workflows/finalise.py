@@ -16,6 +16,7 @@ from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.methods.head import Outputs
 from pdisco_jax.methods.per_class import Match, nearest_patches
 from pdisco_jax.metrics.activations import peak_of
+from pdisco_jax.pipeline import programs
 from pdisco_jax.pipeline.calibration import Calibration, fit_temperature
 from pdisco_jax.pipeline.exemplars import EXEMPLARS_FILE, THUMBNAIL, Exemplar, Exemplars, encode_exemplars
 from pdisco_jax.pipeline.model import PartModel
@@ -88,8 +89,12 @@ def _calibrate(evaluator: Evaluator) -> tuple[Calibration, list[Example]]:
         [x for x in dataset.train if id(x.image) not in taught_images], chosen.training_images
     )
 
+    # Only the keypoint error reads these photos' maps, and only a refiner makes them costly.
+    skips_maps = runner.model.refiner is not None and dataset.train[0].keypoints is None
+    program = programs.summarise if skips_maps else programs.segment
+    results = runner.results([*taught, *others], "Calibrating", program=program)
     train, mean_tokens, uncertainties = [], [], []
-    for result in evaluator.note_training_landmarks(runner.results([*taught, *others], "Calibrating")):
+    for result in evaluator.note_training_landmarks(results):
         train.append(result.example)
         mean_tokens.append(np.array(result.main.summary.object))
         uncertainties.append(float(result.main.summary.uncertainty))
@@ -97,7 +102,8 @@ def _calibrate(evaluator: Evaluator) -> tuple[Calibration, list[Example]]:
     temperature = 1.0
     if dataset.validation and runner.model.network.classifies:
         held_out = across_classes(dataset.validation, chosen.validation_images)
-        logits = [np.array(result.main.outputs.logits) for result in runner.results(held_out, "Calibrating")]
+        results = runner.results(held_out, "Calibrating", program=program)
+        logits = [np.array(result.main.outputs.logits) for result in results]
         temperature = fit_temperature(np.stack(logits), np.array([example.label for example in held_out]))
 
     objects = np.stack(mean_tokens)
