@@ -17,7 +17,7 @@ test: setup
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not slow"
 
 test-slow: setup
-	$(BIN)/pytest --numprocesses=2 -m slow
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m slow
 
 # The CUDA libraries get an environment of their own, so that they change nothing in .venv.
 .venv-cuda/.installed: pyproject.toml | setup

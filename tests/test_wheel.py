@@ -5,6 +5,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import as_flags, tiny_settings
 
 ROOT = Path(__file__).parents[1]
@@ -15,6 +17,7 @@ import pdisco_jax.__main__
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True

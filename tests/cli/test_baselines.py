@@ -37,6 +37,7 @@ def cub(tmp_path_factory):
     return write_cub(tmp_path_factory.mktemp("cub"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BASELINES)
 def test_it_trains_scores_reports_and_predicts(name, cub, tmp_path, pdisco, monkeypatch):
     # Random weights attend to no object.

@@ -43,6 +43,7 @@ def test_every_case_reports_its_speed(pdisco):
     assert {"compile_seconds", "peak_bytes", "share_of_product_rate"} <= rows[0].keys()
 
 
+@pytest.mark.slow
 def test_the_table_and_the_trace(pdisco, tmp_path):
     table = pdisco(*QUICK, "--cases=inference", "--num-devices=1", "--trace", tmp_path).splitlines()
     assert table[1].split()[:5] == ["inference", "small", "56", "1", "1"]

@@ -70,6 +70,7 @@ def authors_checkpoint(backbone, prototypes):
     return {f"backbone.dino.{key}": np.ascontiguousarray(x) for key, x in tensors.items()} | head
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_authors_prototypes_get_the_authors_scores(real_data, tmp_path):
     oracle = np.load(DATA / "prototypes_cub10.npz")
@@ -216,6 +217,7 @@ def test_only_the_scores_of_activations_are_told_the_true_class(run, cub):
     assert any(right[name] != wrong[name] for name in ("consistency", "stability", "distinctiveness"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", ["prototypes_folder", "prototypes_folder:papr"])
 def test_class_folders_with_a_lone_image_and_no_thumbnails(tmp_path, pdisco, config):
     for n, name in enumerate(["owl"] * 5 + ["jay"] * 3 + ["wren"]):

@@ -20,7 +20,7 @@ from pdisco_jax.data.images.colours import part_colours, to_cielab
 from tests.helpers import assert_close
 from tests.layouts import write
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.slow]
 
 PAGE = (Path(__file__).parents[2] / "docs/your-photos.md").read_text()
 LINES = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.S)).splitlines()

@@ -22,6 +22,8 @@ BLOCKS = re.findall(
 FILES = {named[1]: block for block in BLOCKS if (named := re.match(r"# (\w+\.py)", block))}
 SMALL = {"model.backbone": VIT, "data.image_size": 56, "train.num_devices": 1}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -113,7 +115,6 @@ def test_an_added_loss_that_reaches_nothing_is_refused(page, folder):
         pdisco_jax.train(config, folder / "runs/idle", data=page["data"])
 
 
-@pytest.mark.slow
 def test_a_method_outside_the_package_resumes_sweeps_and_is_never_imported_on_a_files_word(
     tmp_path, monkeypatch, pdisco
 ):

@@ -26,7 +26,13 @@ EXAMPLE = re.search(
 
 
 @pytest.fixture(
-    scope="module", params=["format_1/model", "format_1/prototypes", "format_2/model", "format_3/model"]
+    scope="module",
+    params=[
+        "format_1/model",
+        pytest.param("format_1/prototypes", marks=pytest.mark.slow),
+        "format_2/model",
+        pytest.param("format_3/model", marks=pytest.mark.slow),
+    ],
 )
 def stored(request):
     """Models that see the centre square, the whole photo, an object's crop, and a taught object's."""
