@@ -25,6 +25,7 @@ class CrfSettings:
     lone_pixel_damping: float = 0.3  # so that a pixel which is like none of its neighbours hears little
     dilations: tuple[int, ...] = (1, 3, 6, 10, 15, 22)  # neighbours reach three patches, across a halo
     steps: int = 8  # of mean-field inference
+    background_reach: float = 2.0  # in patches: far enough to pass a tab, and find the background beside it
     part_gain: float = 2.0  # on the parts' log-probabilities, so that colour moves their borders less
     part_dilations: tuple[int, ...] = (2, 6, 12)  # fewer, since the cost grows with K
     part_steps: int = 2  # likewise
@@ -46,9 +47,9 @@ def foreground_logits(
     Args:
       scores: each patch's.
       colours: of the image.
-      fades_at_border: whether the foreground's scores fall to 0 across the outermost patches, so that colour
-        decides there. No background patch lies beyond them to end a halo, which would reach the border as a
-        rectangular tab. An object that the border cuts keeps its pixels, by their colour.
+      fades_at_border: whether the foreground's scores fall to 0 across the outermost patches, and at once
+        where a pixel has the background's colour. No background patch lies beyond them to end a halo, which
+        would reach the border as a rectangular tab. An object that the border cuts keeps its pixels.
     """
     side = colours.shape[1]
     enlarged = resampling.enlarge(scores[..., None], side)[..., 0]
@@ -56,10 +57,25 @@ def foreground_logits(
         centres = np.arange(side, dtype=np.float32) + 0.5
         from_ends = np.minimum(centres, side - centres) * scores.shape[1] / side  # in patches
         from_border = np.minimum(from_ends[:, None], from_ends)
-        faded = jnp.minimum(enlarged, from_border * jnp.minimum(enlarged, 1))
+        share = from_border * (1 - _like_nearby_background(scores, colours))
+        faded = jnp.minimum(enlarged, share * jnp.clip(enlarged, 0, 1))
         enlarged = jnp.where(from_border < 1, faded, enlarged)
     unary = CRF.logits_per_score * enlarged
     return _mean_field(unary, lambda logits: jnp.tanh(logits / 2), colours, CRF.dilations, CRF.steps)
+
+
+def _like_nearby_background(
+    scores: Float[Array, "batch grid grid"], colours: Colours
+) -> Float[Array, "batch side side"]:
+    """How like each pixel's colour is to the mean colour of the background patches round it, from 0 to 1."""
+    grid, side = scores.shape[1], colours.shape[1]
+    patches = np.arange(grid, dtype=np.float32)
+    blur = np.exp(-((patches[:, None] - patches) ** 2) / (2 * CRF.background_reach**2))
+    pooling = np.repeat(np.eye(grid, dtype=np.float32), side // grid, axis=1) * (grid / side)
+    weights = jnp.maximum(-scores, 0)[..., None]
+    sums = resampling.resize(weights * resampling.resize(colours, pooling), blur)
+    background = resampling.enlarge(sums / (resampling.resize(weights, blur) + 1e-3), side)
+    return colour_affinity(jnp.moveaxis(colours, -1, 0), jnp.moveaxis(background, -1, 0))
 
 
 def part_logits(

@@ -49,7 +49,7 @@ def test_the_giants_swiglu_matches_transformers(tmp_path, layout):
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_freshly_expanded_backbone_equals_the_original(count):
     model = tiny_model()
-    spec, params = model.network.backbone.expanded(model.params, count)
+    spec, params = model.network.spec.expanded(model.params, count)
     network, expected = (
         Network(ViT(spec), None),
         Network(ViT(model.network.spec), None).tokens(model.params, waves(98)),

@@ -30,7 +30,7 @@ def test_an_outline_follows_edges_finer_than_its_own_pixels():
     ) < np.sum(enlarged != inside)
 
 
-def test_an_object_a_patch_from_the_border_gets_no_tab_and_one_that_it_cuts_keeps_its_pixels():
+def test_an_object_near_the_border_gets_no_tab_and_one_that_it_cuts_keeps_its_pixels():
     def outline(right_edge, **options):
         image = Image.new("RGB", (112, 112), (215, 213, 205))
         ImageDraw.Draw(image).ellipse((20, 20, right_edge, 92), fill=(120, 60, 20))
@@ -39,7 +39,8 @@ def test_an_object_a_patch_from_the_border_gets_no_tab_and_one_that_it_cuts_keep
         colours = np.asarray(image, np.float32)[None]
         return np.asarray(foreground_logits(touched[None] - 0.4, colours, **options)[0]) > 0, inside
 
-    assert outline(105, fades_at_border=False)[0][:, -2:].any()
-    assert not outline(105)[0][:, -2:].any()
+    for right_edge in (105, 107, 109):
+        assert outline(right_edge, fades_at_border=False)[0][:, -1].any()
+        assert not outline(right_edge)[0][:, -1].any()
     found, inside = outline(140)
     assert found[:, -1][inside[:, -1]].all()
