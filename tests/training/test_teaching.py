@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import sys
 
 import numpy as np
@@ -58,9 +57,10 @@ def test_a_second_round_is_taught_the_first_rounds_masks_too(train, scene, tmp_p
 
 
 def test_a_taught_model_without_its_run_says_that_its_masks_are_missing(scene, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("pdisco_jax.workflows.train.fit_start", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("pdisco_jax.workflows.train.fit_start", lambda *_: sys.exit())
     words = ["--from", DATA / "format_3/model", "--teach", scene / "parts", "--data", scene / "unlabelled"]
-    cli.main(["train", "--config=folder", "--exact-copies", f"--workdir={tmp_path}", *map(str, words)])
+    with pytest.raises(SystemExit):
+        cli.main(["train", "--config=folder", "--exact-copies", f"--workdir={tmp_path}", *map(str, words)])
     assert "was taught, and those masks are missing" in capsys.readouterr().err
 
 
