@@ -134,7 +134,10 @@ class Method:
         return self.network.init_head(key)
 
     def taught_head(self, linear: Float[np.ndarray, "channels width+1"]) -> Params:
-        """Head parameters whose maps are the softmax of this linear map of the tokens, with its bias last."""
+        """Head parameters whose maps are the softmax of this linear map of the tokens, with its bias last.
+
+        The bias is minus infinity for a part that no mask shows.
+        """
         raise NotImplementedError
 
     def stages(self) -> list[Stage]:

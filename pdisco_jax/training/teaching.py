@@ -105,6 +105,11 @@ def teach_parts(
             np.concatenate([labelled.labels, flipped.labels[twins]], axis=1),
         )
     classifier = fit_classifier(labelled, unlabelled.rows[:: chosen.unlabelled_stride], pseudo_labels)
+    shown = labelled.labels.sum(axis=(1, 2, 3))
+    if pseudo_labels:
+        shown += pseudo_labels.of_unlabelled.sum(axis=1)
+    # A part that nothing shows has next to no weights, and float32 prototypes could not express its bias.
+    classifier[np.flatnonzero(shown[:-1] < 1e-3), -1] = -np.inf
     assert plain.colours is not None
     return classifier, _borders_follow_edges(masks, plain.colours)
 

@@ -107,6 +107,8 @@ def test_the_discriminant_is_scikit_learns():
 def test_prototypes_give_the_softmax_of_any_linear_logits(seed, channels):
     rng = np.random.default_rng(seed)
     slopes, biases, tokens = (rng.normal(size=shape) for shape in ((channels, 64), channels, (10, 64)))
+    if seed % 2:  # a part that no mask shows
+        slopes[0], biases[0] = slopes[1:].mean(axis=0), -np.inf
     found = scipy.special.softmax(logits_of(as_prototypes(slopes, 20 * biases), tokens), axis=-1)
     np.testing.assert_allclose(found, scipy.special.softmax(tokens @ slopes.T + 20 * biases, -1), atol=1e-3)
 

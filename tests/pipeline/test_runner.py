@@ -68,8 +68,8 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
 def test_large_photos_take_under_2_gb_with_an_accelerators_batch_and_cores(tmp_path):
     drawing = np.asarray(Image.open(PHOTOS[0]).convert("RGB").resize((6000, 4000)))
-    grain = np.random.default_rng(0).integers(8, size=drawing.shape, dtype=np.uint8)
-    Image.fromarray(drawing // 8 * 8 + grain).save(file := io.BytesIO(), "JPEG", quality=97)
+    grain = np.random.default_rng(0).integers(16, size=drawing.shape, dtype=np.uint8)
+    Image.fromarray(drawing // 16 * 16 + grain).save(file := io.BytesIO(), "JPEG", quality=97)
     write(tmp_path / "photos/0.jpg", file.getvalue())
     assert 260 * len(file.getvalue()) > 2e9  # so that holding the files alone would be too much
     for number in range(1, 260):
