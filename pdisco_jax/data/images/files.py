@@ -24,7 +24,9 @@ from pdisco_jax.runtime.threads import Budget
 MAX_PIXELS = 500 * 10**6
 THREADS = min(CORES, 16)  # that decode. Each may hold a whole photo
 # Shared by the threads that predict, so that many cores do not each hold a large photo at once.
-DECODED_PIXELS = Budget(100 * 10**6)
+DECODED_PIXELS = Budget(75 * 10**6)
+# malloc returns blocks of this size to the system. Pillow's default of 16 MB would stay with each thread.
+Image.core.set_block_size(128 * 2**20)
 # Pillow's own limit lies below a phone's 200 megapixels.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
