@@ -53,14 +53,15 @@ def test_a_photo_gives_the_same_pixels_in_whatever_form_it_waits(runner, tmp_pat
 
 
 PREDICT_AS_ON_A_GPU_HOST = """
-import resource, sys
+import sys
 from pdisco_jax.runtime import hardware
 hardware.CORES = 16
 from pdisco_jax import cli
 from pdisco_jax.pipeline import runner
 runner.choose_batch_size = lambda *_: 248
 assert cli.main(["predict", *sys.argv[1:]]) == 0
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+# `ru_maxrss` would count the process that started this one.
+print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
 """
 
 
