@@ -4,15 +4,21 @@ import dataclasses
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pdisco_jax
 from pdisco_jax.backbones.compute import Compute, choose_compute
 from pdisco_jax.backbones.vit import SIZES
+from pdisco_jax.runtime import devices
+from pdisco_jax.runtime.batching import Batcher
 from pdisco_jax.workflows.train import train
 from tests.helpers import (
+    DATA,
     TINY,
     TINY_RESNET,
+    assert_close,
     assert_trees_close,
     cosine,
     method_for,
@@ -79,3 +85,36 @@ def test_a_whole_run(tmp_path):
     scores = json.loads((tmp_path / "run/metrics.json").read_text())
     assert scores["images"] == 64
     assert np.isfinite([scores["nmi"], scores["keypoint_error"]]).all()
+
+
+@pytest.mark.parametrize(
+    ("precision", "share", "tolerance"), [("float32", 0.999, 1e-3), ("auto", 0.99, 0.03)]
+)
+def test_a_stored_model_gives_the_masks_that_a_cpu_gave(precision, share, tolerance):
+    expected = np.load(DATA / "format_3/predictions.npz")
+    model = pdisco_jax.load(DATA / "format_3/model", precision)
+    result = model.predict(sorted(DATA.glob("format_2/photos/*/0.png")), masks=True)
+    assert_close(result.probabilities, expected["probabilities"], tolerance)
+    assert np.mean(np.stack(result.masks) == expected["masks"]) > share
+
+
+def test_a_run_that_is_taught_objects_finds_them(tmp_path, pdisco):
+    photos, masks = DATA / "format_2/photos", DATA / "format_2/masks"
+    words = ["--from", DATA / "format_2/model", "--data", photos, "--exact-copies", "--teach", masks]
+    pdisco("train", "--config=folder", *words, "--workdir", tmp_path / "run")
+    pdisco("predict", tmp_path / "run", photos, "--out", tmp_path / "found")
+    assert json.loads(pdisco("score", tmp_path / "found", masks, "--json"))["photo_iou"] > 80
+
+
+def test_a_batch_that_really_does_not_fit_is_retried_smaller():
+    mesh = devices.make_mesh(1)
+    rows = devices.memory_pool(mesh) // 20 // (4 * 2**15)  # so that 20 images would fill the pool
+
+    def greedy(_, batch):
+        huge = jnp.broadcast_to(batch["x"][:, None, None], (len(batch["x"]), rows, 2**15))
+        return jax.lax.optimization_barrier(huge + jnp.arange(2**15)).max(axis=(1, 2))
+
+    batcher = Batcher(mesh, 64)
+    outputs = batcher.run(greedy, None, [{"x": np.float32(x)} for x in range(100)])
+    assert outputs == [x + 2**15 - 1 for x in range(100)]
+    assert batcher.batch_size <= 16

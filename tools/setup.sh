@@ -1,23 +1,35 @@
 #!/usr/bin/env bash
-# `make setup`: makes .venv with Python 3.11 or later, and installs the package with the accelerator's extra.
+# `make setup`: makes .venv with the Python of .python-version, and installs the package with the accelerator's extra.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+version=$(cat .python-version)
+
+# The first argument is a Python, and the second a module that it must have.
+is_right_python() {
+  "$1" -c "import sys, $2; sys.exit(not sys.version.startswith('$version.'))" >/dev/null 2>&1
+}
+
 make_venv() {
-  for python in ${PYTHON:-python3 python3.13 python3.12 python3.11}; do
+  for python in ${PYTHON:-python$version python3}; do
     # Debian and Ubuntu ship Python without ensurepip, which venv needs.
-    if "$python" -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    if is_right_python "$python" ensurepip; then
       "$python" -m venv .venv
       return
     fi
   done
-  echo "Found no Python 3.11 or later that can make an environment, so uv will fetch one." >&2
+  echo "Found no Python $version that can make an environment, so uv will fetch one." >&2
   uv=$(command -v uv || echo .uv/bin/uv)
-  [ -x "$uv" ] || python3 -m pip install --quiet --target .uv uv
-  "$uv" venv --quiet --seed --allow-existing --python 3.12 .venv
+  # From another folder, since pyenv would look here for the very version that is missing.
+  [ -x "$uv" ] || (target=$PWD/.uv && cd / && python3 -m pip install --quiet --target "$target" uv)
+  "$uv" venv --quiet --seed --allow-existing --python "$version" .venv
 }
 
 [ -x .venv/bin/pip ] || make_venv
+if ! is_right_python .venv/bin/python pip; then
+  echo "error: .venv does not have Python $version. Delete it, and run make setup again." >&2
+  exit 1
+fi
 
 stamp=.venv/.extra
 installed=$(cat "$stamp" 2>/dev/null || echo cpu)

@@ -21,7 +21,6 @@ from threadpoolctl import threadpool_limits
 from pdisco_jax.data.images.files import THREADS
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.hardware import CORES
-from pdisco_jax.runtime.threads import Item, Result
 
 if TYPE_CHECKING:
     import grain
@@ -48,7 +47,9 @@ def count_for_drawing(photos: int) -> int:
 
 
 @contextlib.contextmanager
-def in_processes(function: Callable[[Item], Result], processes: int) -> Iterator[Callable[[Item], Result]]:
+def in_processes[Item, Result](
+    function: Callable[[Item], Result], processes: int
+) -> Iterator[Callable[[Item], Result]]:
     """Yields `function`, such that each thread's call runs in another process. With none it runs in place."""
     if not processes:
         yield function
@@ -69,7 +70,7 @@ def in_processes(function: Callable[[Item], Result], processes: int) -> Iterator
         yield call
 
 
-def spread(batches: "grain.MapDataset[Result]", processes: int) -> Iterator[Result]:
+def spread[Result](batches: "grain.MapDataset[Result]", processes: int) -> Iterator[Result]:
     """The same batches in the same order, whatever the count."""
     import grain
 

@@ -5,7 +5,6 @@ as matmuls, and Python's loops over tiles and windows, whose number depends on t
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,6 @@ from pdisco_jax.methods.head import FULL, Maps, Outputs
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime.resampling import linear_weights
 
-Carried = TypeVar("Carried")
 Photos = Float[Array, "batch height width 3"]
 Boxes = Float[Array, "batch 4"]  # left, top, right and bottom, in pixels
 Masks = UInt8[Array, "batch height width"]
@@ -110,7 +108,7 @@ def _slide(model: PartModel, photos: Photos) -> tuple[Boxes, Outputs, Masks]:
     return boxes, outputs, assign_parts(jnp.where(is_wide, if_wide, if_tall), is_refined=False)
 
 
-def _repeat(count: Array, step: Callable[[Array, Carried], Carried], carried: Carried) -> Carried:
+def _repeat[Carried](count: Array, step: Callable[[Array, Carried], Carried], carried: Carried) -> Carried:
     """A `fori_loop` from 0, in floats. The ONNX converter takes a traced count only in a `while_loop`."""
     start = jnp.float32(0), carried
     return jax.lax.while_loop(lambda x: x[0] < count, lambda x: (x[0] + 1, step(*x)), start)[1]

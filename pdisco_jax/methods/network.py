@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from pdisco_jax.data.views import Normalisation, View
 from pdisco_jax.methods.head import Head, Maps, Outputs
 
 Inputs = Float[Array, "batch size size 3"] | Features  # normalised pixels, or a frozen backbone's features
-Chunk = TypeVar("Chunk")
-ChunkResult = TypeVar("ChunkResult")
 Variables = Mapping[str, Any]  # Flax's nested form of parameters, by collection
 
 _TOKENS_IN_A_CHUNK = 600
@@ -82,9 +80,9 @@ class Network:
         variables = backbone_variables(self.spec, params)
         return self.chunked(functools.partial(self.backbone.features, variables, **options), images)
 
-    def chunked(
-        self, function: Callable[[Chunk], ChunkResult], batch: Chunk, together: int = 0
-    ) -> ChunkResult:
+    def chunked[Chunk, Result](
+        self, function: Callable[[Chunk], Result], batch: Chunk, together: int = 0
+    ) -> Result:
         """`function` of a batch. A CPU takes a few images at a time, or `together` if that is given."""
         if not self.backbone.compute.chunked:
             return function(batch)

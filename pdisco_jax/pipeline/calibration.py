@@ -91,7 +91,7 @@ def _references(objects: Vectors) -> Vectors:
     with warnings.catch_warnings(action="ignore"):  # of empty clusters, which are left out below
         centres, nearest = kmeans2(objects, start, minit="matrix")
     sizes = np.bincount(nearest, minlength=count)
-    centres = centres[sizes >= min(2, sizes.max())]  # One stray photo must not make its kind familiar.
+    centres = centres[sizes >= min(2, int(sizes.max()))]  # One stray photo must not make its kind familiar.
     return (centres / np.linalg.norm(centres, axis=1, keepdims=True).clip(1e-9)).astype(np.float32)
 
 

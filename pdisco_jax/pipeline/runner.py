@@ -26,10 +26,10 @@ from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.programs import Segmented
 from pdisco_jax.pipeline.results import FoundObject, PhotoResult
 from pdisco_jax.runtime import devices, hosts
-from pdisco_jax.runtime.batching import HELD_BYTES, Batcher, Output, Program, Row
+from pdisco_jax.runtime.batching import HELD_BYTES, Batcher, Program, Row
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.progress import with_progress
-from pdisco_jax.runtime.threads import Item, Result, in_threads
+from pdisco_jax.runtime.threads import in_threads
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class Runner:
             regions = self.model.localizer.regions(np.stack(scores), example.image.size())
             yield example, [ObjectCrop(region, self._view.size) for region in regions]
 
-    def _stream_pass(
+    def _stream_pass[Output](
         self, program: Program[PartModel, Output], photos: Iterable[Cropped], skip_unreadable: bool
     ) -> Iterator[tuple[Cropped, list[Output]]]:
         """Each photo with the program's output for every square of its crops."""
@@ -152,7 +152,7 @@ class Runner:
         for example, own in with_progress(zip(examples, outputs, strict=True), title, len(examples)):
             yield self._result(example, [self._view.crop(example, whole)], own)
 
-    def _shared_pass(
+    def _shared_pass[Output](
         self,
         program: Program[PartModel, Output],
         examples: Sequence[Example],
@@ -194,7 +194,7 @@ class Runner:
         return PhotoResult(example, objects)
 
 
-def _read_each(
+def _read_each[Item, Result](
     read: Callable[[Item], Result], photos: Iterable[Item], skip_unreadable: bool
 ) -> Iterator[Result]:
     """`read` of each photo, in threads and in order."""

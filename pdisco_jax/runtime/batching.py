@@ -6,7 +6,7 @@ import itertools
 import logging
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,15 +16,14 @@ from pdisco_jax.runtime import devices
 from pdisco_jax.runtime.devices import BY_IMAGE, REPLICATED
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.hardware import CORES
-from pdisco_jax.runtime.threads import Item, Result, in_threads
+from pdisco_jax.runtime.threads import in_threads
 
 log = logging.getLogger(__name__)
 
-Weights = TypeVar("Weights")  # arrays that every device holds
-Output = TypeVar("Output")  # arrays: with a first axis for the batch in a program, and without one outside
 Row = dict[str, Any]  # one image's inputs, as arrays or as containers of them
-# A pure function of weights and stacked rows.
-Program = Callable[[Weights, Row], Output]
+# A pure function of weights, which every device holds, and of stacked rows. Its output is arrays, whose first
+# axis is the batch. A `Batcher` hands them back row by row.
+type Program[Weights, Output] = Callable[[Weights, Row], Output]
 # Binds a program's keyword settings. Equal settings give the same object, and so share their compiled code.
 with_settings = functools.lru_cache(maxsize=64)(functools.partial)
 
@@ -45,7 +44,7 @@ class Batcher:
         self.mesh = mesh
         self.batch_size = batch_size + -batch_size % mesh.size
 
-    def map(
+    def map[Weights, Output, Item](
         self,
         program: Program[Weights, Output],
         weights: Weights,
@@ -83,11 +82,13 @@ class Batcher:
                 item, count = waiting.popleft()
                 yield item, [done.popleft() for _ in range(count)]
 
-    def run(self, program: Program[Weights, Output], weights: Weights, rows: Iterable[Row]) -> list[Output]:
+    def run[Weights, Output](
+        self, program: Program[Weights, Output], weights: Weights, rows: Iterable[Row]
+    ) -> list[Output]:
         """`map` for rows that are at hand."""
         return [output for _, (output,) in self.map(program, weights, ((None, [row]) for row in rows))]
 
-    def _run_batch(
+    def _run_batch[Weights, Output](
         self, program: Program[Weights, Output], weights: Weights, rows: list[Row]
     ) -> list[Output]:
         """The rows' outputs. If a device runs out of memory, it halves the batch size and tries again."""
@@ -119,7 +120,9 @@ class Batcher:
             self.batch_size = smaller
 
 
-def in_streams(run: Callable[[Item], Result], batches: Iterable[Item], mesh: Mesh) -> Iterator[Result]:
+def in_streams[Item, Result](
+    run: Callable[[Item], Result], batches: Iterable[Item], mesh: Mesh
+) -> Iterator[Result]:
     """Each batch's result, with later ones under way. `run` waits for the devices."""
     batches = iter(batches)
     yield from map(run, itertools.islice(batches, 1))  # alone, so that it is compiled once
@@ -131,7 +134,7 @@ def in_streams(run: Callable[[Item], Result], batches: Iterable[Item], mesh: Mes
 
 
 @functools.lru_cache(maxsize=64)
-def compile_program(program: Program[Weights, Output], mesh: Mesh) -> jax.stages.Wrapped:
+def compile_program[Weights, Output](program: Program[Weights, Output], mesh: Mesh) -> jax.stages.Wrapped:
     """The program as a function of the whole batch, which each device runs on its own share."""
 
     def on_one_device(weights: Weights, batch: Row) -> Output:

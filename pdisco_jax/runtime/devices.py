@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +14,6 @@ from pdisco_jax.runtime.errors import UserError
 
 # For host work beside a model. NumPy's idle BLAS threads would spin, and take cores from it.
 one_blas_thread = threadpool_limits.wrap(1, "blas")
-
-Tree = TypeVar("Tree")  # arrays, in any containers that JAX knows
 
 BATCH_AXIS = "batch"
 REPLICATED = PartitionSpec()
@@ -85,7 +83,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
 
 
-def place(tree: Tree, mesh: Mesh, spec: PartitionSpec = REPLICATED) -> Tree:
+def place[Tree](tree: Tree, mesh: Mesh, spec: PartitionSpec = REPLICATED) -> Tree:
     """With several hosts, each gives its own share of what is laid over devices."""
     sharding = NamedSharding(mesh, spec)
     if sharding.is_fully_addressable:

@@ -7,16 +7,12 @@ import operator
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from pdisco_jax.runtime.errors import UserError
-
-Item = TypeVar("Item")
-Tree = TypeVar("Tree")  # arrays, in any containers that JAX knows
 
 _ITEMS_IN_AN_EXCHANGE = 16
 # A host that fails waits this long for the others to end too, and then JAX stops them all.
@@ -78,12 +74,12 @@ def own_share(rows: np.ndarray) -> np.ndarray:
     return np.split(rows, jax.process_count(), axis=-1)[jax.process_index()]
 
 
-def gather(tree: Tree) -> Tree:
+def gather[Tree](tree: Tree) -> Tree:
     """Whole NumPy arrays on every host, from arrays that span hosts or from each one's `own_share`."""
     return multihost_utils.process_allgather(tree, tiled=True) if are_several() else jax.device_get(tree)
 
 
-def share_work(
+def share_work[Item, Tree](
     work: Callable[[Sequence[Item]], Iterable[list[Tree]]], items: Sequence[Item]
 ) -> Iterator[list[Tree]]:
     """Deals the items among the hosts, and yields every item's results, in order, on each of them.
@@ -106,7 +102,7 @@ def share_work(
         remaining -= len(in_order)
 
 
-def _exchange(own: list[list[Tree]]) -> list[list[list[Tree]]]:
+def _exchange[Tree](own: list[list[Tree]]) -> list[list[list[Tree]]]:
     """Every host's results, by host and then by item."""
     counts = gather(np.array([[len(results) for results in own]]))
     flat = [result for results in own for result in results]
@@ -138,5 +134,5 @@ def barrier() -> None:
     anywhere(False)
 
 
-def from_leader(tree: Tree) -> Tree:
+def from_leader[Tree](tree: Tree) -> Tree:
     return multihost_utils.broadcast_one_to_all(tree) if are_several() else tree

@@ -4,12 +4,11 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-Item = TypeVar("Item")
 
 _SECONDS_BETWEEN_LINES = 15.0
 
@@ -42,7 +41,7 @@ def progress_bar(title: str, total: int, unit: str, initial: int = 0, leave: boo
     return tqdm(desc=title, total=total, unit=unit, initial=initial, leave=leave, disable=disable)
 
 
-def with_progress(photos: Iterable[Item], title: str, total: int) -> Iterator[Item]:
+def with_progress[Item](photos: Iterable[Item], title: str, total: int) -> Iterator[Item]:
     """Yields each of `total` photos, and shows the count so far under `title`."""
     last_line = time.monotonic()
     with progress_bar(title, total, "photo", leave=False) as bar:

@@ -71,6 +71,7 @@ def test_setup_fetches_a_python_and_follows_the_extra(tmp_path):
     """With stand-ins for an old Python, uv and pip, which note what they are asked."""
     shutil.copytree(Path(__file__).parents[2] / "tools", tmp_path / "tools")
     write(tmp_path / "pyproject.toml", "")
+    write(tmp_path / ".python-version", "3.14\n")
     os.utime(tmp_path / "pyproject.toml", (0, 0))
     program(tmp_path / "bin/old", "exit 1")
     program(tmp_path / "new", 'case "$2" in pip) echo "$6" >>asked ;; *) echo cpu ;; esac')
@@ -84,7 +85,9 @@ def test_setup_fetches_a_python_and_follows_the_extra(tmp_path):
         return subprocess.run([tmp_path / "tools/setup.sh"], env=env, capture_output=True).returncode
 
     assert [setup(), setup(), setup("cuda13"), setup(), setup("cuda12"), setup("gpu")] == [0, 0, 0, 0, 1, 1]
-    assert (tmp_path / "asked").read_text().split() == ["3.12", ".[dev,cpu]", ".[dev,cuda13]"]
+    assert (tmp_path / "asked").read_text().split() == ["3.14", ".[dev,cpu]", ".[dev,cuda13]"]
+    shutil.copy(tmp_path / "bin/old", tmp_path / ".venv/bin/python")
+    assert setup() == 1
 
 
 @pytest.mark.parametrize(
