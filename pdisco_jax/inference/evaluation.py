@@ -13,14 +13,16 @@ import numpy as np
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.data.images.files import DECODED_PIXELS, THREADS
 from pdisco_jax.inference.measuring import find_landmarks, landmarks_row, measure_photos, measuring_row
+from pdisco_jax.methods.head import Outputs
 from pdisco_jax.metrics.keypoints import Landmarks
 from pdisco_jax.metrics.photo_masks import PhotoMasks
 from pdisco_jax.metrics.state import GROUPS, Metrics, Scores, State, add_states, jackknife
 from pdisco_jax.pipeline import programs
+from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.pipeline.runner import Runner
 from pdisco_jax.runtime import hosts
-from pdisco_jax.runtime.batching import with_settings
+from pdisco_jax.runtime.batching import Program, with_settings
 from pdisco_jax.runtime.devices import one_blas_thread
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.threads import in_threads
@@ -155,7 +157,7 @@ class Evaluator:
             add_states(groups[index % GROUPS], states)
         return groups, _stack(landmarks) if landmarks else None, predicted
 
-    def _program(self, split: str, classifies: bool = True) -> programs.CropPass:
+    def _program(self, split: str, classifies: bool = True) -> Program[PartModel, Outputs]:
         if self._protocol == "published":
             return with_settings(
                 programs.segment_as_published, split=SPLITS.index(split), classifies=classifies

@@ -9,7 +9,6 @@ from pdisco_jax.data.batches import Batch
 from pdisco_jax.data.views import View
 from pdisco_jax.masks.pixels import label_pixels
 from pdisco_jax.methods.head import Maps
-from pdisco_jax.methods.network import by_patch
 from pdisco_jax.metrics import activations as peaks
 from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
 from pdisco_jax.metrics.classification import Accuracy, ConceptAccuracy
@@ -19,7 +18,7 @@ from pdisco_jax.metrics.state import State
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.results import FoundObject, PhotoResult
 from pdisco_jax.runtime.batching import Row
-from pdisco_jax.runtime.resampling import linear_weights
+from pdisco_jax.runtime.resampling import by_patch, linear_weights
 
 
 def landmarks_row(result: PhotoResult, view: View) -> Row:
@@ -68,7 +67,7 @@ def measuring_row(
 
 def _activations(found: FoundObject, is_pasted: bool) -> Float[np.ndarray, "side side parts"]:
     """The true class's activations, which alone are told the label. A head that has none gives its maps."""
-    activations = (found.of_true_class or found.outputs).activations
+    activations = (found.outputs.of_true_class or found.outputs).activations
     if activations is None:
         return found.maps[0, ..., :-1]
     # Outside a pasted crop they are 0, which must not exceed any value inside.

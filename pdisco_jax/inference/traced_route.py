@@ -18,6 +18,7 @@ from pdisco_jax.masks import upsampling
 from pdisco_jax.masks.localizer import object_region, tile_count
 from pdisco_jax.masks.pixels import assign_parts, whole_pixels
 from pdisco_jax.methods.head import FULL, Maps, Outputs
+from pdisco_jax.pipeline import programs
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime.resampling import linear_weights
 
@@ -54,7 +55,7 @@ def _localize(model: PartModel, photos: Photos) -> Boxes:
 
     def add_tile(tile: Array, joined: Array) -> Array:
         boxes = _span(photos, tile / count, (tile + 1) / count)
-        scores = model.localize(model.network.normalisation(_resize(photos, boxes, model.network.view.size)))
+        scores = programs.localize(model, {"image": _resize(photos, boxes, model.network.view.size)})
         placing = (rows[:, None] == tile * grid + jnp.arange(grid)).astype(jnp.float32)
         return joined + jnp.matmul(placing, jnp.where(is_wide, scores.mT, scores), precision=FULL)
 
@@ -116,7 +117,7 @@ def _repeat[Carried](count: Array, step: Callable[[Array, Carried], Carried], ca
 
 def _segment(model: PartModel, photos: Photos, boxes: Boxes) -> Outputs:
     """The model's outputs that an export gives, for a box of each photo."""
-    outputs = model.segment(model.network.normalisation(_resize(photos, boxes, model.network.view.size)))
+    outputs = programs.segment(model, {"image": _resize(photos, boxes, model.network.view.size)})
     return Outputs(outputs.maps, outputs.embeddings, outputs.part_logits, outputs.logits)
 
 

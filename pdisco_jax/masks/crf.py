@@ -71,9 +71,8 @@ def _like_nearby_background(
     grid, side = scores.shape[1], colours.shape[1]
     patches = np.arange(grid, dtype=np.float32)
     blur = np.exp(-((patches[:, None] - patches) ** 2) / (2 * CRF.background_reach**2))
-    pooling = np.repeat(np.eye(grid, dtype=np.float32), side // grid, axis=1) * (grid / side)
     weights = jnp.maximum(-scores, 0)[..., None]
-    sums = resampling.resize(weights * resampling.resize(colours, pooling), blur)
+    sums = resampling.resize(weights * resampling.by_patch(colours, grid), blur)
     background = resampling.enlarge(sums / (resampling.resize(weights, blur) + 1e-3), side)
     return colour_affinity(jnp.moveaxis(colours, -1, 0), jnp.moveaxis(background, -1, 0))
 

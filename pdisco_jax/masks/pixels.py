@@ -32,9 +32,8 @@ def assign_parts(maps: AnyArray, is_refined: bool, foreground: AnyArray | None =
     likeliest = parts.max(axis=-3)
     if foreground is None:
         foreground = background < 0.5 if is_refined else background <= likeliest
-    if isinstance(
-        parts, np.ndarray
-    ):  # Two maxima over a leading axis are several times faster than an argmax.
+    if isinstance(parts, np.ndarray):
+        # Two maxima over a leading axis are several times faster than an argmax.
         count = parts.shape[-3]
         ranks = np.arange(count, 0, -1, dtype=np.uint8)[:, None, None]
         numbers = np.uint8(count + 1) - ((parts == likeliest[..., None, :, :]) * ranks).max(axis=-3)

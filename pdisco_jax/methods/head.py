@@ -34,7 +34,9 @@ class Outputs(NamedTuple):
     activations: Float[Array, "batch grid grid parts"] | None = None  # of one class's own prototypes
     concepts: Float[Array, "batch concepts"] | None = None  # logits
     concept_scores: Float[Array, "batch concepts"] | None = None  # what each adds to that class's logit
-    summary: Summary | None = None  # which a model adds outside training
+    # A model adds these two outside training.
+    summary: Summary | None = None
+    of_true_class: "Outputs | None" = None  # if each class has its own parts, and the label is known
 
     @property
     def contributions(self) -> Float[Array, "batch parts classes"]:

@@ -15,7 +15,7 @@ from pdisco_jax.backbones.base import BATCH_STATS, Features, Grids, Module, Para
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.batches import Batch
 from pdisco_jax.data.views import Normalisation, View
-from pdisco_jax.methods.head import Head, Maps, Outputs
+from pdisco_jax.methods.head import Head, Outputs
 
 Inputs = Float[Array, "batch size size 3"] | Features  # normalised pixels, or a frozen backbone's features
 Variables = Mapping[str, Any]  # Flax's nested form of parameters, by collection
@@ -136,12 +136,6 @@ class Network:
         dtype, is_kernel = jnp.dtype(self.backbone.compute.precision), self.spec.is_matmul_kernel
         kernels = filter(is_kernel, within("backbone", params))
         return params | {name: params[name].astype(dtype, copy=False) for name in kernels}
-
-
-def by_patch(values: Maps, grid: int) -> Maps:
-    """The means over each patch."""
-    times = values.shape[1] // grid
-    return values.reshape(-1, grid, times, grid, times, values.shape[-1]).mean(axis=(2, 4))
 
 
 def backbone_variables(spec: Spec, params: Params, scope: str = "backbone") -> Variables:

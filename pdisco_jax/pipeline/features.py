@@ -32,7 +32,7 @@ _KEPT_UNUSED, _KEPT_UNFINISHED = 14 * 24 * 3600, 600  # seconds
 
 
 class FeatureCache:
-    """`store` computes and keeps examples' features, and `get` gives them, whether or not they found room."""
+    """`store` computes and keeps examples' features, and `get_or_encode` gives them, stored or not."""
 
     def __init__(self, encoder: Encoder, memory_bytes: float) -> None:
         self.encoder = encoder

@@ -7,7 +7,7 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pdisco_jax.backbones.base import Grids, Params, within
 from pdisco_jax.backbones.compute import Compute
@@ -16,10 +16,9 @@ from pdisco_jax.data.dataset import Fingerprints
 from pdisco_jax.data.views import Normalisation
 from pdisco_jax.masks import crf
 from pdisco_jax.masks.localizer import Localizer
-from pdisco_jax.masks.probe import foreground_scores
 from pdisco_jax.masks.refiner import CrfRefiner
 from pdisco_jax.methods.head import FULL, Maps, Outputs, Summary, unit
-from pdisco_jax.methods.network import Inputs, Network, by_patch
+from pdisco_jax.methods.network import Inputs, Network
 from pdisco_jax.pipeline.calibration import Calibration
 from pdisco_jax.pipeline.exemplars import Exemplars
 from pdisco_jax.runtime import resampling
@@ -100,22 +99,25 @@ class PartModel(struct.PyTreeNode):
         params = self.network.cast_for_matmuls(within("backbone", self.params) | within("head", self.params))
         return PartModel(self.network, params, self.localizer, self.refiner, Parts(merged=self.parts.merged))
 
-    def localize(self, tiles: Inputs) -> Float[Array, "batch grid grid"]:
-        """The localiser's foreground scores in tiles of whole photos."""
-        assert self.localizer is not None
-        return foreground_scores(self.localizer.probe, self.network.grids(self.params, tiles).frozen)
+    def segment(
+        self, crops: Inputs, noise: Maps | None = None, labels: Int[Array, " batch"] | None = None
+    ) -> Outputs:
+        """The outputs for a batch of crops, as users get them.
 
-    def segment(self, crops: Inputs, noise: Maps | None = None) -> Outputs:
-        """The outputs for a batch of crops, as normalised pixels or as cached features.
-
-        `noise` is Gumbel's, for the heads that take it.
+        Args:
+          crops: normalised pixels, or cached features.
+          noise: Gumbel's, for the heads that take it.
+          labels: if each class has its own parts, these classes' outputs are added as `of_true_class`.
         """
         grids = self.network.grids(self.params, crops)
         draws = () if noise is None else (noise,)
-        return self.postprocess(crops, grids, self.network.apply_head(self.params, grids.tokens, *draws))
+        outputs = self.postprocess(crops, grids, self.network.apply_head(self.params, grids.tokens, *draws))
+        if labels is not None and self.network.head.parts_per_class:
+            return outputs._replace(of_true_class=self.network.apply_head(self.params, grids.tokens, labels))
+        return outputs
 
     def postprocess(self, crops: Inputs, grids: Grids, outputs: Outputs) -> Outputs:
-        """The head's outputs as users get them: refined, with parts merged, and summarised."""
+        """Refines the head's maps, merges its parts, and adds the summary."""
         maps, part_logits, logits = outputs.maps, outputs.part_logits, outputs.logits
         summary = _summarise(self.patch_maps(maps, grids.frozen), grids.frozen)
         if refiner := self.refiner:
@@ -135,7 +137,7 @@ class PartModel(struct.PyTreeNode):
         """Each patch's share of each merged part and of the background, before any CRF."""
         if self.refiner:
             return self._merge(self.refiner.refine(head_maps, self.refiner.scores(head_maps, tokens)))
-        return self._merge(by_patch(head_maps, self.network.spec.grid))
+        return self._merge(resampling.by_patch(head_maps, self.network.spec.grid))
 
     def _merge(self, values: Float[Array, "*batch head_channels"]) -> Float[Array, "*batch channels"]:
         """Sums the head's channels into the merged parts'. A dropped part joins the background."""

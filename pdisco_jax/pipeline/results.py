@@ -24,14 +24,12 @@ class FoundObject:
       maps: of each of the crop's squares.
       is_refined: whether a refiner made the maps.
       outputs: of the first square, for the predicted class.
-      of_true_class: the same for the example's own label, if each class has its own parts.
     """
 
     crop: Crop
     maps: SquareMaps
     is_refined: bool
     outputs: Outputs
-    of_true_class: Outputs | None = None
 
     @property
     def summary(self) -> Summary:

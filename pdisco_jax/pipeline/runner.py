@@ -18,12 +18,12 @@ from pdisco_jax.data.dataset import Example, numbered
 from pdisco_jax.data.images.files import DECODED_PIXELS, THREADS
 from pdisco_jax.data.images.photos import BYTES_PER_PIXEL, Decoded, Source, open_photo, settled
 from pdisco_jax.masks.localizer import tiles_of
+from pdisco_jax.methods.head import Outputs
 from pdisco_jax.pipeline import programs
 from pdisco_jax.pipeline.batch_size import choose_batch_size
 from pdisco_jax.pipeline.encoder import Encoding
 from pdisco_jax.pipeline.features import FeatureCache
 from pdisco_jax.pipeline.model import PartModel
-from pdisco_jax.pipeline.programs import Segmented
 from pdisco_jax.pipeline.results import FoundObject, PhotoResult
 from pdisco_jax.runtime import devices, hosts
 from pdisco_jax.runtime.batching import HELD_BYTES, Batcher, Program, Row
@@ -135,7 +135,7 @@ class Runner:
         whole: bool = False,
         noisy: bool = False,
         seed: int = 0,
-        program: programs.CropPass = programs.segment,
+        program: Program[PartModel, Outputs] = programs.segment,
     ) -> Iterator[PhotoResult]:
         """Each example's result, in order, on every host.
 
@@ -183,14 +183,13 @@ class Runner:
 
         return hosts.share_work(run, examples)
 
-    def _result(self, example: Example, crops: list[Crop], squares: list[Segmented]) -> PhotoResult:
+    def _result(self, example: Example, crops: list[Crop], squares: list[Outputs]) -> PhotoResult:
         """`squares` are those of the first crop, then of the second, and so on."""
-        objects, each = [], len(squares) // len(crops)
-        for number, crop in enumerate(crops):
-            own = squares[number * each : (number + 1) * each]
-            maps = np.stack([square.predicted.maps for square in own])
-            is_refined, first = self.model.refiner is not None, own[0]
-            objects.append(FoundObject(crop, maps, is_refined, first.predicted, first.of_true_class))
+        by_crop = itertools.batched(squares, len(squares) // len(crops))
+        objects = []
+        for crop, outputs in zip(crops, by_crop, strict=True):
+            maps = np.stack([square.maps for square in outputs])
+            objects.append(FoundObject(crop, maps, self.model.refiner is not None, outputs[0]))
         return PhotoResult(example, objects)
 
 

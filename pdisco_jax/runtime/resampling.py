@@ -22,6 +22,14 @@ def resize(
     return jnp.einsum("yh,bhwk,xw->byxk", weights, squares, weights, precision="highest")
 
 
+def by_patch(
+    squares: Float[Array, "batch side side channels"], grid: int
+) -> Float[Array, "batch grid grid channels"]:
+    """The means over each patch."""
+    times = squares.shape[1] // grid
+    return squares.reshape(-1, grid, times, grid, times, squares.shape[-1]).mean(axis=(2, 4))
+
+
 def bilinear(size_in: int, size_out: int, align_corners: bool = False) -> np.ndarray:
     return linear_weights(_sources(size_in, size_out, align_corners), size_in)
 

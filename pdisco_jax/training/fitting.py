@@ -10,6 +10,8 @@ import jax
 from jax.sharding import Mesh
 
 from pdisco_jax.backbones.base import Params, within
+from pdisco_jax.config import Config
+from pdisco_jax.data.annotations.part_names import default_name
 from pdisco_jax.data.batches import Batch
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.discovery import foreground, settings
@@ -21,7 +23,7 @@ from pdisco_jax.methods.base import Method
 from pdisco_jax.pipeline.batch_size import choose_batch_size
 from pdisco_jax.pipeline.encoder import Encoder, Encoding, trace_extras
 from pdisco_jax.pipeline.features import FeatureCache
-from pdisco_jax.pipeline.model import PartModel
+from pdisco_jax.pipeline.model import PartModel, Parts
 from pdisco_jax.pipeline.runner import Runner
 from pdisco_jax.runtime import hosts
 from pdisco_jax.runtime.batching import Batcher
@@ -101,12 +103,14 @@ def fit_start(
         head = method.init(random_key(method.config.seed, "head")) | method.taught_head(classifier)
         model = model.replace(refiner=CrfRefiner(None, follow_edges))
     else:
-        head = _start_head(method, cache, model, dataset, parent, resuming)
+        inherits_from = parent if plan.parts is Origin.INHERIT else None
+        head = _start_head(method, cache, model, dataset, inherits_from, resuming)
     head = jax.device_get(hosts.from_leader(head))
 
     # A refiner sets the maps' resolution itself.
     network = method.network.with_enlargement(1 if has_refiner else method.config.model.enlargement)
     model = model.replace(network=network, params=model.params | within("head", head))
+    model = _with_names(model, method.config, dataset, parent)
     if training_views is None:
         return Start(model, backbones | head, dataset, features=None, recompute=None)
     recompute = functools.partial(encoder.recompute, extras=training_views.extras)
@@ -205,6 +209,20 @@ def _start_head(
     is_inherited = parent is not None and within("head", shapes).keys() == shapes.keys()
     head = jax.device_get(method.init(key, None if resuming or is_inherited else sample))
     return inherited_head(parent, method, head) if parent else head
+
+
+def _with_names(model: PartModel, config: Config, dataset: Dataset, parent: PartModel | None) -> PartModel:
+    """The model with its parts' and classes' names, and with the record of how it was made."""
+    parts = parent.parts if parent else Parts()
+    if dataset.taught_parts:
+        names = enumerate(dataset.taught_parts, start=1)
+        parts = Parts(tuple("" if name == default_name(number) else name for number, name in names))
+    return model.replace(
+        parts=parts,
+        method=config.method,
+        class_names=dataset.class_names or None,
+        trained_on=dataset.training_fingerprints() | (parent.trained_on if parent else frozenset()),
+    )
 
 
 def fixed_training_views(method: Method, backbones: Params) -> Encoding | None:

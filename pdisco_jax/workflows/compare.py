@@ -98,6 +98,6 @@ def _equivariance(runner: Runner, results: Sequence[PhotoResult]) -> float:
     grey = np.float32(115)  # about where normalised pixels are 0, which is what the loss fills with
     warped = jax.jit(jax.vmap(warp_image))(pixels - grey, warps) + grey
     rows = [{"image": image} for image in np.asarray(warped).round().astype(np.uint8)]
-    moved = np.stack([x.predicted.maps for x in runner.batcher.run(programs.segment, runner.weights, rows)])
+    moved = np.stack([x.maps for x in runner.batcher.run(programs.segment, runner.weights, rows)])
     back = jax.jit(jax.vmap(lambda maps, warp: warp_back(maps, warp, size)))(moved, warps)
     return 1 - float(jax.jit(losses.equivariance)(maps, back))

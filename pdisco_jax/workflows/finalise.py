@@ -1,11 +1,10 @@
 """A run's last part: the model is calibrated and saved, and then scored and pictured."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
-from PIL import Image
 
 from pdisco_jax.config import Config
 from pdisco_jax.data.dataset import Dataset, Example, across_classes
@@ -13,7 +12,6 @@ from pdisco_jax.data.views import View
 from pdisco_jax.discovery import settings
 from pdisco_jax.discovery.suggestions import select_for_labelling
 from pdisco_jax.inference.evaluation import Evaluator
-from pdisco_jax.methods.head import Outputs
 from pdisco_jax.methods.per_class import Match, nearest_patches
 from pdisco_jax.metrics.activations import peak_of
 from pdisco_jax.pipeline import programs
@@ -32,6 +30,7 @@ from pdisco_jax.runtime.files import json_bytes
 from pdisco_jax.runtime.hardware import CORES
 from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.runtime.threads import in_threads
+from pdisco_jax.training.gradient_steps import picture_of, true_class_outputs
 from pdisco_jax.training.run_folder import PICTURE_FILE, SUGGESTIONS_FILE
 from pdisco_jax.weights import migrations
 from pdisco_jax.weights.card import model_card
@@ -108,9 +107,8 @@ def _calibrate(evaluator: Evaluator) -> tuple[Calibration, list[Example]]:
 
     objects = np.stack(mean_tokens)
     suggested = select_for_labelling(objects, len(taught)) if runner.model.localizer else []
-    return Calibration.fit(objects, np.array(uncertainties), temperature), [
-        train[index] for index in suggested
-    ]
+    calibration = Calibration.fit(objects, np.array(uncertainties), temperature)
+    return calibration, [train[index] for index in suggested]
 
 
 def _write_results(
@@ -148,19 +146,6 @@ def _write_results(
         log.warning("%s", warning)
     log.info("The model is in %s. Open %s to see its parts.", out.path / MODEL_FOLDER, out.path / REPORT_FILE)
     return model
-
-
-def picture_of(runner: Runner, examples: Sequence[Example]) -> Image.Image:
-    """The parts of a few examples from across the classes."""
-    results = runner.results(across_classes(examples, overlays.PICTURED), "Drawing")
-    return overlays.contact_sheet([overlays.tile_of(result) for result in results], runner.model.part_names)
-
-
-def true_class_outputs(runner: Runner, examples: Sequence[Example]) -> Iterator[tuple[int, Outputs]]:
-    """Each example's label, and its outputs for that class."""
-    for result in runner.results(examples, "Finding patches"):
-        assert result.example.label is not None
-        yield result.example.label, result.main.of_true_class or result.main.outputs
 
 
 def _find_exemplars(runner: Runner, train: Sequence[Example]) -> Exemplars:

@@ -2,50 +2,43 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import jax
 from etils import epath
-from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from pdisco_jax.backbones.base import Params, Spec, within
+from pdisco_jax.backbones.base import Params, Spec
 from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.config import Config
 from pdisco_jax.config.files import as_config, get_config
 from pdisco_jax.config.registry import import_method
-from pdisco_jax.data.annotations.part_names import default_name
 from pdisco_jax.data.dataset import Dataset
 from pdisco_jax.data.in_memory import Data, as_dataset
-from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.inference.predictor import Predictor
 from pdisco_jax.methods.base import Method, Task
-from pdisco_jax.methods.head import Outputs
-from pdisco_jax.pipeline.model import PartModel, Parts
+from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.runner import Runner
-from pdisco_jax.report.monitor import Monitor
 from pdisco_jax.runtime import devices
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import absolute, as_path
-from pdisco_jax.runtime.outputs import OutputFolder
 from pdisco_jax.runtime.progress import show_log_by_default
 from pdisco_jax.training import run_folder
 from pdisco_jax.training.checkpoints import Checkpoints
 from pdisco_jax.training.fine_tuning import adopt_parent_settings
-from pdisco_jax.training.fitting import Start, fit_start
+from pdisco_jax.training.fitting import fit_start
+from pdisco_jax.training.gradient_steps import take_steps
 from pdisco_jax.training.kept_masks import keep_masks
 from pdisco_jax.training.layout import BatchLayout
-from pdisco_jax.training.loop import Trainer
 from pdisco_jax.training.plan import make_plan
-from pdisco_jax.training.training_data import check_training_data, one_epoch, open_training_data
+from pdisco_jax.training.training_data import check_training_data, open_training_data
 from pdisco_jax.training.unused import unused_settings
 from pdisco_jax.weights import migrations
 from pdisco_jax.weights.backbone import Backbone
 from pdisco_jax.weights.formats import MODEL_FOLDER
 from pdisco_jax.weights.loading import load_model, load_weights
 from pdisco_jax.weights.model import all_weights, backbone_of
-from pdisco_jax.workflows.finalise import finalise, finalise_again, picture_of, true_class_outputs
+from pdisco_jax.workflows.finalise import finalise, finalise_again
 
 log = logging.getLogger(__name__)
 
@@ -104,8 +97,7 @@ def train(
         with Checkpoints(workdir / "checkpoints") as checkpoints:
             own_devices = devices.make_mesh(config.train.num_devices, local=True)
             start = fit_start(plan, method, backbones, dataset, parent, own_devices, checkpoints.exist())
-            start = start._replace(model=_with_names(start.model, config, dataset, parent))
-            model = _take_steps(method, start, layout, own_devices, checkpoints, out)
+            model = take_steps(method, start, layout, own_devices, checkpoints, out)
         model = finalise(
             config, Runner(model, own_devices, features=start.features), model, start.dataset, out
         )
@@ -144,56 +136,4 @@ def _load_backbone(scope: str, source: str, workdir: epath.Path) -> Backbone:
     raise UserError(
         f"model.{scope} is {source}, a trained model whose head would be dropped. To fine-tune it, give "
         "it as --from. For its backbone alone, run `pdisco convert MODEL DEST --to backbone` first."
-    )
-
-
-def _with_names(model: PartModel, config: Config, dataset: Dataset, parent: PartModel | None) -> PartModel:
-    """The model with its parts' and classes' names, and with the record of how it was made."""
-    parts = parent.parts if parent else Parts()
-    if dataset.taught_parts:
-        names = enumerate(dataset.taught_parts, start=1)
-        parts = Parts(tuple("" if name == default_name(number) else name for number, name in names))
-    return model.replace(
-        parts=parts,
-        method=config.method,
-        class_names=dataset.class_names or None,
-        trained_on=dataset.training_fingerprints() | (parent.trained_on if parent else frozenset()),
-    )
-
-
-def _take_steps(
-    method: Method,
-    start: Start,
-    layout: BatchLayout,
-    own_devices: Mesh,
-    checkpoints: Checkpoints,
-    out: OutputFolder,
-) -> PartModel:
-    """Trains by gradients, with a review now and then, and returns the trained model."""
-    config, dataset = method.config, start.dataset
-
-    def runner_for(params: Params) -> Runner:
-        return Runner(start.model.replace(params=params), own_devices, features=start.features)
-
-    def outputs_of(params: Params) -> Iterator[tuple[int, Outputs]]:
-        return true_class_outputs(runner_for(params), dataset.train)
-
-    trainer = Trainer(
-        method, start.params, one_epoch(dataset, method), layout, checkpoints, outputs_of, start.recompute
-    )
-    steps = range(trainer.first_step, trainer.total_steps)
-    if steps.start:
-        log.info("Resuming after step %d of %d.", steps.start, steps.stop)
-    with Monitor(out.path, steps, trainer.steps_per_epoch, config.train.batch_size) as monitor:
-        for step, logged, for_review in trainer.run():
-            monitor.step_done(step, logged)
-            if for_review and dataset.validation:
-                runner = runner_for(trainer.params)
-                monitor.picture(step, picture_of(runner, dataset.validation), of_training=False)
-                monitor.validated(step, Evaluator(runner, dataset).evaluate("validation", brief=True).metrics)
-            elif for_review and config.model.thumbnails:
-                monitor.picture(step, picture_of(runner_for(trainer.params), dataset.train), of_training=True)
-    trained = jax.device_get(trainer.trained)
-    return start.model.replace(
-        params=start.model.params | within("backbone", trained) | within("head", trained)
     )

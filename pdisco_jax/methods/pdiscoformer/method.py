@@ -17,6 +17,7 @@ from pdisco_jax.methods.pdiscoformer.clustered_init import as_prototypes, cluste
 from pdisco_jax.methods.pdiscoformer.head import PartHead
 from pdisco_jax.methods.pdiscoformer.warp import SHIFT, Warp, draw_warp, warp_back, warp_image
 from pdisco_jax.runtime.devices import BATCH_AXIS
+from pdisco_jax.runtime.rng import gumbel
 
 _WARPED = "warped_"
 _UNIT_WEIGHTS = ("orthogonality", "equivariance", "presence", "entropy", "total_variation")
@@ -87,9 +88,7 @@ class PDiscoFormer(Method):
         model, spec = self.config.model, self.network.backbone.spec
         images_key, groups_key = jax.random.split(key)
         noise_key, dropout_key = jax.random.split(jax.random.fold_in(images_key, index))
-        # Drawn flat, which gives the same numbers. A CPU's compiler takes seconds to unroll short axes.
-        flat = jax.random.gumbel(noise_key, (2 * spec.grid**2 * (model.num_parts + 1),))
-        noise, warped_noise = flat.reshape(2, spec.grid, spec.grid, -1)
+        noise, warped_noise = gumbel(noise_key, (2, spec.grid, spec.grid, model.num_parts + 1))
         part_kept = jax.random.bernoulli(dropout_key, 1 - model.part_dropout, (model.num_parts,))
         group = index // self.config.train.group_size
         warp = draw_warp(jax.random.fold_in(groups_key, group), self.max_shift)
