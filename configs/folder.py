@@ -1,5 +1,8 @@
 """Your own photos, in a folder for each class, with the fast recipe.
 
+The backbone is frozen, and there is no augmentation. The run fits a localiser and a refiner, and clusters the
+parts, which then stay fixed. Gradients train only the classifier and its modulation.
+
 pdisco train --config=folder --config.data.dir=PHOTOS
 """
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +101,8 @@ def test_a_stored_model_gives_the_masks_that_a_cpu_gave(precision, share, tolera
 
 def test_a_run_that_is_taught_objects_finds_them(tmp_path, pdisco):
     photos, masks = DATA / "format_2/photos", DATA / "format_2/masks"
-    words = ["--from", DATA / "format_2/model", "--data", photos, "--exact-copies", "--teach", masks]
+    taught = shutil.copytree(masks, tmp_path / "taught", ignore=shutil.ignore_patterns("1.png", "2.png"))
+    words = ["--from", DATA / "format_2/model", "--data", photos, "--exact-copies", "--teach", taught]
     pdisco("train", "--config=folder", *words, "--workdir", tmp_path / "run")
     pdisco("predict", tmp_path / "run", photos, "--out", tmp_path / "found")
     assert json.loads(pdisco("score", tmp_path / "found", masks, "--json"))["photo_iou"] > 80

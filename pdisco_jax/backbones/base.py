@@ -19,15 +19,17 @@ BATCH_STATS = "batch_stats"
 Grid = Float[Array, "batch grid grid width"]
 # Flat, with names like "backbone/block_0/qkv/kernel" and "head/prototypes". Buffers are among them.
 Params = dict[str, Any]
-# What a frozen backbone computes of each image, by name. It can be cached, and stands in for the image.
+# What a frozen backbone computes of each image, by name. It can be cached, and stands in for the image:
+# "tokens" skip the whole backbone, and a "stream" skips it up to an inserted block. Beside either,
+# "attention" is the class token's, and "colours" are the CRF's.
 Features = dict[str, Array]
 
 
 class Grids(NamedTuple):
     """A backbone's outputs. Without inserted blocks, all three are the same."""
 
-    tokens: Grid
-    frozen: Grid  # the final norm of the last inserted block's input
+    tokens: Grid  # for the head
+    frozen: Grid  # for the foreground's probes: the final norm of the last inserted block's input
     shallow: Grid  # the first inserted block's input
 
 

@@ -37,7 +37,7 @@ class Crop(Protocol):
 
 @dataclasses.dataclass
 class ObjectCrop(Crop):
-    """A region that a localiser chose, squashed to a square."""
+    """A region squashed to a square: a tile for the localiser, or the box that it then finds."""
 
     region: Region
     side: int

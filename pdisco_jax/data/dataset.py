@@ -42,7 +42,7 @@ class Example:
     part_labels: Callable[[], np.ndarray] | None = None  # a category for each pixel
     mask: Callable[[], np.ndarray] | None = None  # the user's own, scored over the whole photo
     taught_mask: Callable[[], np.ndarray] | None = None  # to learn from: parts, or 1 for the object
-    region: Region | None = None  # where a model found the object. It is seen instead of the view's framing
+    region: Region | None = None  # a tile, or a located object. A model sees it instead of its own framing
     index: int = 0  # its place in a list, once `numbered`. It seeds the example's random views and noise
     # Each reads the frozen backbone's features of one training view.
     cached_views: Sequence[Callable[[], dict[str, np.ndarray]]] = ()

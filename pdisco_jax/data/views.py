@@ -45,7 +45,7 @@ class View:
         return CentreCrop(example.image.size(), self.size)
 
     def crop(self, example: Example, whole: bool = False) -> Crop:
-        """The object's crop if it has been located, or else the frame.
+        """The example's `region` if it has one, as a tile or a located object does, or else the frame.
 
         With `whole`, windows join a centre square, so that the maps cover the whole photo.
         """
@@ -61,7 +61,7 @@ class View:
         return pixels[:, ::-1] if self.flipped else pixels
 
     def drawn(self, example: Example, rng: np.random.Generator) -> Square:
-        """A training view."""
+        """A view with random augmentation, if there is any, and otherwise the plain crop."""
         if not self.augmentation:
             return self.plain(example)
         crop = self.crop(example)

@@ -37,16 +37,17 @@ class Localizer(struct.PyTreeNode):
         return [tuple(object_region(joined, *joined.shape).tolist())]
 
 
+def tile_regions(example: Example) -> list[Region]:
+    """What a localiser sees of a photo: regions that cover it, in a row along its longer side."""
+    width, height = example.image.size()
+    count = int(tile_count(max(width, height), min(width, height)))
+    spans = [(n / count, (n + 1) / count) for n in range(count)]
+    return [(start, 0, end, 1) if width > height else (0, start, 1, end) for start, end in spans]
+
+
 def tiles_of(*examples: Example) -> list[Example]:
-    """What a localiser sees of each photo in turn: regions that cover it, in a row along its longer side."""
-    tiles = []
-    for example in examples:
-        width, height = example.image.size()
-        count = int(tile_count(max(width, height), min(width, height)))
-        for start, end in ((n / count, (n + 1) / count) for n in range(count)):
-            region = (start, 0, end, 1) if width > height else (0, start, 1, end)
-            tiles.append(dataclasses.replace(example, region=region))
-    return tiles
+    """An example for each tile of each photo, whose `region` is that tile."""
+    return [dataclasses.replace(x, region=region) for x in examples for region in tile_regions(x)]
 
 
 def tile_count(longer: float | Array, shorter: float | Array, xp: ModuleType = np) -> np.ndarray | Array:

@@ -159,9 +159,6 @@ class Method:
 
     # The rest is for methods and the loop to call, not to override.
 
-    def encode(self, params: Params, images: Array, keys: PRNGKeyArray) -> Features:
-        return self.network.features(params, images) | self.extra_features(params, images, keys)
-
     def apply_backbone(self, params: Params, inputs: Inputs) -> tuple[Grids, Params]:
         """The backbone's outputs in training, and its new running statistics."""
         if self.trains_batch_norms(params):

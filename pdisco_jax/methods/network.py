@@ -17,7 +17,8 @@ from pdisco_jax.data.batches import Batch
 from pdisco_jax.data.views import Normalisation, View
 from pdisco_jax.methods.head import Head, Outputs
 
-Inputs = Float[Array, "batch size size 3"] | Features  # normalised pixels, or a frozen backbone's features
+# Normalised pixels, or cached features by name. With "tokens" among those, the backbone does not run.
+Inputs = Float[Array, "batch size size 3"] | Features
 Variables = Mapping[str, Any]  # Flax's nested form of parameters, by collection
 
 _TOKENS_IN_A_CHUNK = 600

@@ -68,7 +68,10 @@ class Encoder:
         self._record_types: dict[Extras, np.dtype] = {}
 
     def encode(self, examples: Sequence[Example], encoding: Encoding) -> Iterator[list[ViewFeatures]]:
-        """The features of each example's views. Its `index` seeds them, and the run's seed does not."""
+        """The features of each example's views. Without augmentation there is one: its plain crop.
+
+        An example's `index` seeds its random views, and the run's seed does not.
+        """
 
         def read_views(example: Example) -> list[Row]:
             indices = range(example.index * encoding.count, (example.index + 1) * encoding.count)

@@ -119,6 +119,7 @@ class PartModel(struct.PyTreeNode):
     def postprocess(self, crops: Inputs, grids: Grids, outputs: Outputs) -> Outputs:
         """Refines the head's maps, merges its parts, and adds the summary."""
         maps, part_logits, logits = outputs.maps, outputs.part_logits, outputs.logits
+        # The summary reads coarse maps, which cost no CRF. The maps that are returned then get one.
         summary = _summarise(self.patch_maps(maps, grids.frozen), grids.frozen)
         if refiner := self.refiner:
             normalisation, grid = self.network.normalisation, self.network.spec.grid

@@ -17,7 +17,7 @@ def localize(model: PartModel, batch: Batch) -> Float[Array, "batch grid grid"]:
     """The first pass: foreground scores in tiles of whole photos."""
     assert model.localizer is not None
     grids = model.network.grids(model.params, model.network.inputs_of(batch))
-    return foreground_scores(model.localizer.probe, grids.frozen)
+    return foreground_scores(model.localizer.probe, grids.frozen)  # tokens that training does not change
 
 
 def segment(model: PartModel, batch: Batch) -> Outputs:

@@ -7,7 +7,7 @@ the objects' regions follow. Then `programs.segment` sees each object's crop.
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 
 import numpy as np
 from jax.sharding import Mesh
@@ -17,7 +17,7 @@ from pdisco_jax.data.crops import Crop, ObjectCrop
 from pdisco_jax.data.dataset import Example, numbered
 from pdisco_jax.data.images.files import DECODED_PIXELS, THREADS
 from pdisco_jax.data.images.photos import BYTES_PER_PIXEL, Decoded, Source, open_photo, settled
-from pdisco_jax.masks.localizer import tiles_of
+from pdisco_jax.masks.localizer import tile_regions, tiles_of
 from pdisco_jax.methods.head import Outputs
 from pdisco_jax.pipeline import programs
 from pdisco_jax.pipeline.batch_size import choose_batch_size
@@ -36,13 +36,14 @@ log = logging.getLogger(__name__)
 Cropped = tuple[Example, list[Crop]]  # a photo, with a crop for each of its objects
 
 _MOST_HELD_BYTES = 6 * 2**20  # of one photo between its passes. A larger one is read again
+_SMALL_BATCH = 8  # on each device. There is only one such size, since each takes seconds to compile
 
 
 class Runner:
     """A model on this host's devices.
 
     Attributes:
-      model: the model itself.
+      model: the one given, with its kernels rounded to the precision in use. Do not save this copy.
       weights: what its programs read, on the devices.
       batcher: runs those programs.
     """
@@ -70,18 +71,21 @@ class Runner:
 
         Args:
           sources: paths, PIL images or arrays. A result's `example.index` is its place among them.
-          whole: whether the maps must cover the whole photo, as a mask needs.
+          whole: whether a model that sees the centre square sees the rest too, as a mask needs. With a
+            localiser it has no effect, since all that lies outside the objects' crops is background.
           skip_unreadable: whether a photo that cannot be read is logged and left out, and not raised.
         """
         cropped = self.crops(sources, whole, skip_unreadable)
-        for (example, crops), outputs in self._stream_pass(programs.segment, cropped, skip_unreadable):
+        segmented = self._stream_pass(programs.segment, cropped, self._batcher_for(sources), skip_unreadable)
+        for (example, crops), outputs in segmented:
             yield self._result(example, crops, outputs)
 
     def crops(
         self, sources: Iterable[Source], whole: bool = False, skip_unreadable: bool = False
     ) -> Iterator[Cropped]:
         """The first half of `stream`: opens each photo, and finds its objects."""
-        most_bytes = min(HELD_BYTES // self.batcher.batch_size, _MOST_HELD_BYTES)
+        batcher = self._batcher_for(sources)
+        most_bytes = min(HELD_BYTES // batcher.batch_size, _MOST_HELD_BYTES)
 
         def open_source(place: tuple[int, Source]) -> Example:
             index, source = place
@@ -93,13 +97,28 @@ class Runner:
         if self.model.localizer is None:
             yield from ((example, [self._view.crop(example, whole)]) for example in examples)
             return
-        tiled = ((example, [self._view.crop(tile) for tile in tiles_of(example)]) for example in examples)
-        for (example, _), scores in self._stream_pass(programs.localize, tiled, skip_unreadable):
+
+        def as_tiles(example: Example) -> Cropped:
+            return example, [ObjectCrop(region, self._view.size) for region in tile_regions(example)]
+
+        tiled = map(as_tiles, examples)
+        for (example, _), scores in self._stream_pass(programs.localize, tiled, batcher, skip_unreadable):
             regions = self.model.localizer.regions(np.stack(scores), example.image.size())
             yield example, [ObjectCrop(region, self._view.size) for region in regions]
 
+    def _batcher_for(self, sources: Iterable[Source]) -> Batcher:
+        """A few photos get a small batch, since an accelerator's own would be nearly all padding."""
+        small = _SMALL_BATCH * self.batcher.mesh.size
+        if isinstance(sources, Sized) and len(sources) <= small < self.batcher.batch_size:
+            return Batcher(self.batcher.mesh, small)
+        return self.batcher
+
     def _stream_pass[Output](
-        self, program: Program[PartModel, Output], photos: Iterable[Cropped], skip_unreadable: bool
+        self,
+        program: Program[PartModel, Output],
+        photos: Iterable[Cropped],
+        batcher: Batcher,
+        skip_unreadable: bool,
     ) -> Iterator[tuple[Cropped, list[Output]]]:
         """Each photo with the program's output for every square of its crops."""
 
@@ -109,7 +128,7 @@ class Runner:
             with DECODED_PIXELS.reserve(width * height):
                 return photo, [{"image": square} for crop in crops for square in crop.pixels(example.image)]
 
-        return self.batcher.map(program, self.weights, _read_each(read, photos, skip_unreadable), _held_bytes)
+        return batcher.map(program, self.weights, _read_each(read, photos, skip_unreadable), _held_bytes)
 
     # A data set's examples, which the hosts share and whose features may be cached.
 
@@ -211,7 +230,7 @@ def _read_each[Item, Result](
 
 
 def _held_bytes(photo: Cropped) -> int:
-    """Photos that come as arrays or PIL images cannot be read again, so they wait in memory."""
+    """What a photo takes while it waits decoded, as arrays, PIL images and small files do."""
     image = photo[0].image
     width, height = image.size()
     return BYTES_PER_PIXEL * width * height if isinstance(image, Decoded) else 0

@@ -21,7 +21,9 @@ class PhotoFiles(NamedTuple):
     shapes: dict[int, Json]  # each part's, for COCO
 
 
-def photo_files(result: PhotoResult, part_names: Sequence[str], with_pictures: bool) -> PhotoFiles | None:
+def draw_and_measure(
+    result: PhotoResult, part_names: Sequence[str], with_pictures: bool
+) -> PhotoFiles | None:
     """Draws a photo's mask at full size, and measures it. It is None if the file can no longer be read."""
     try:
         photo = result.example.image.decode()

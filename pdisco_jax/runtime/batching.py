@@ -137,7 +137,7 @@ def in_streams[Item, Result](
 def compile_program[Weights, Output](program: Program[Weights, Output], mesh: Mesh) -> jax.stages.Wrapped:
     """The program as a function of the whole batch, which each device runs on its own share."""
 
-    def on_one_device(weights: Weights, batch: Row) -> Output:
+    def on_one_device(weights: Weights, batch: Row) -> Output:  # A `partial` has no name for JAX to show.
         return program(weights, batch)
 
     return devices.jit(devices.per_device(on_one_device, mesh, (REPLICATED, BY_IMAGE), BY_IMAGE))

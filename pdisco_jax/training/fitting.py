@@ -66,6 +66,9 @@ def fit_start(
 ) -> Start:
     """Fits the localiser, locates the objects, caches their features, and fits the refiner and the head.
 
+    The fast recipe, which `folder` uses, takes every step: it fits a localiser and a refiner, caches one view
+    of each crop, and clusters the parts. The paper's recipe takes only the last, with a random head.
+
     The localiser and the refiner depend on no seed and no step, so a resumed run finds them again.
 
     Args:
@@ -86,6 +89,7 @@ def fit_start(
     if plan.localizer is not Origin.NONE:
         model = model.replace(localizer=_fit_localizer(plan, cache, model, dataset, parent))
         located = {x: _locate(cache, model, getattr(dataset, x), x) for x in (*SPLITS, "taught")}
+        # From here each example has a `region`, so any view of it is a view of its object's crop.
         dataset = dataclasses.replace(dataset, **located)  # type: ignore[arg-type]
 
     training_views = fixed_training_views(method, backbones)

@@ -48,13 +48,13 @@ def finalise(
 
     Args:
       config: the run's.
-      runner: of the model.
-      model: with its parameters in float32, as they are saved.
+      runner: of the model. Its own copy has kernels that are rounded for speed, and serves for scoring.
+      model: with its parameters in float32. This one is saved.
       dataset: the run's.
       out: the run's folder.
 
     Returns:
-      The calibrated model.
+      The runner's copy, calibrated.
     """
     evaluator = Evaluator(runner, dataset)
     calibration, suggested = _calibrate(evaluator)

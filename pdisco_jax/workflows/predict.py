@@ -21,7 +21,7 @@ from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.report import overlays
 from pdisco_jax.report.explanations import Explainer
-from pdisco_jax.report.photo_files import photo_files
+from pdisco_jax.report.photo_files import draw_and_measure
 from pdisco_jax.report.prediction_table import (
     Cell,
     CocoImage,
@@ -99,24 +99,24 @@ def predict_files(
 
         results = predictor.runner.stream(paths, whole=True, skip_unreadable=True)
         lent_cells = [[(row or {}).get(x, "") for x in lent.headings] for row in lent.rows] if lent else None
-        make_files = functools.partial(photo_files, part_names=model.part_names, with_pictures=pictures)
-        with workers.in_processes(make_files, workers.count_for_drawing(len(paths))) as make_in_worker:
+        draw_mask = functools.partial(draw_and_measure, part_names=model.part_names, with_pictures=pictures)
+        with workers.in_processes(draw_mask, workers.count_for_drawing(len(paths))) as draw_in_worker:
 
             def finish(result: PhotoResult) -> tuple[int, list[Cell], CocoImage] | None:
                 """Draws and writes one photo's files, and gives its index, its row and its shapes."""
                 index, size = result.example.index, result.example.image.size()
                 with DECODED_PIXELS.reserve(math.prod(size)):
-                    made = make_in_worker(result)
-                if made is None:
+                    drawn = draw_in_worker(result)
+                if drawn is None:
                     return None
-                contents = made.pictures | (_explanation(model, result) if pictures else {})
+                contents = drawn.pictures | (_explanation(model, result) if pictures else {})
                 files = {kind: _file_of(kind, names[index]) for kind in contents}
                 for kind, content in contents.items():
                     target.write(files[kind], content)
                 cells = table_row(
-                    model, result, made.measures, files, lent_cells[index] if lent_cells else []
+                    model, result, drawn.measures, files, lent_cells[index] if lent_cells else []
                 )
-                return index, [str(paths[index]), *cells], CocoImage(names[index], size, made.shapes)
+                return index, [str(paths[index]), *cells], CocoImage(names[index], size, drawn.shapes)
 
             finished = in_threads(finish, results, THREADS)
             done = [photo for photo in with_progress(finished, "Predicting", len(paths)) if photo]

@@ -74,14 +74,14 @@ def train(
         adopt_parent_settings(config, parent)
     layout = BatchLayout.of(config.train)
     dataset = open_training_data(config, None if data is None else as_dataset(data), workdir, parent)
-    method, backbones, origin = _build_method(config, dataset, parent, workdir)
+    method, backbones, source_weights = _build_method(config, dataset, parent, workdir)
     plan = make_plan(method, dataset, parent)
     check_training_data(dataset, method)
     layout = layout.suited_to(method, backbones)
     unused = functools.partial(unused_settings, method, backbones)
     config.refuse_unused(unused(config.chosen()))
 
-    with run_folder.claimed(workdir, config, origin, dataset, unused) as out:
+    with run_folder.claimed(workdir, config, source_weights, dataset, unused) as out:
         devices.keep_compiled_programs()
         if (workdir / MODEL_FOLDER).exists():
             model = finalise_again(config, workdir, dataset, out)
@@ -98,9 +98,8 @@ def train(
             own_devices = devices.make_mesh(config.train.num_devices, local=True)
             start = fit_start(plan, method, backbones, dataset, parent, own_devices, checkpoints.exist())
             model = take_steps(method, start, layout, own_devices, checkpoints, out)
-        model = finalise(
-            config, Runner(model, own_devices, features=start.features), model, start.dataset, out
-        )
+        runner = Runner(model, own_devices, features=start.features)
+        model = finalise(config, runner, model, start.dataset, out)
     return Predictor(model, config.train.num_devices, str(absolute(workdir)))
 
 
@@ -123,8 +122,12 @@ def _build_method(
     merged = parent.parts.merged if parent and not dataset.taught_parts else ()
     dropped = tuple(index for index, part in enumerate(merged) if part == 0)
     task = Task(dataset.class_names, dataset.read_concepts, other_specs, dropped)
-    origin = all_weights(parent) if parent else pretrained.params
-    return import_method(config.method)(config, spec, task), params | other_params, origin | other_params
+    source_weights = all_weights(parent) if parent else pretrained.params
+    return (
+        import_method(config.method)(config, spec, task),
+        params | other_params,
+        source_weights | other_params,
+    )
 
 
 def _load_backbone(scope: str, source: str, workdir: epath.Path) -> Backbone:

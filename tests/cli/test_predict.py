@@ -133,7 +133,7 @@ def test_only_our_own_unchanged_outputs_are_replaced_and_never_by_half(tmp_path,
         assert (cli.main(words), path.read_bytes()) == (1, b"edited")
         assert f"Not replacing {path.relative_to(out)}" in capsys.readouterr().err
         path.write_bytes(content)
-    monkeypatch.setattr("pdisco_jax.workflows.predict.photo_files", lambda *_, **__: sys.exit())
+    monkeypatch.setattr("pdisco_jax.workflows.predict.draw_and_measure", lambda *_, **__: sys.exit())
     with pytest.raises(SystemExit):
         cli.main(words)
     assert {path: path.read_bytes() for path in out.rglob("[!.]*.*")} == written

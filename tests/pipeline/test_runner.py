@@ -41,6 +41,17 @@ def test_only_whole_batches_reach_the_devices(runner, monkeypatch):
         assert results[0].mask(large).getbbox()
 
 
+@pytest.mark.parametrize(("count", "size"), [(1, 8), (8, 8), (9, 16)])
+def test_a_few_photos_are_not_padded_to_a_large_batch(runner, monkeypatch, count, size):
+    sizes, real = [], devices.place
+    large = Runner(runner.model, runner.batcher.mesh, batch_size=16)
+    expected = next(runner.stream(PHOTOS)).main.maps
+    monkeypatch.setattr(devices, "place", lambda x, *how: sizes.append(len(x["image"])) or real(x, *how))
+    for result in large.stream(PHOTOS[:1] * count):
+        assert_close(result.main.maps, expected, 1e-4)
+    assert sizes == [size, size]
+
+
 def test_a_photo_gives_the_same_pixels_in_whatever_form_it_waits(runner, tmp_path):
     write(path := tmp_path / "photo.jpg", jpeg(size=(200, 150)))
     forms = [open_photo(path, 56, most_bytes) for most_bytes in (10**6, 10**5, 0)]

@@ -134,7 +134,10 @@ class PartPrototypes(PerClassMethod):
     def loss(self, params: Params, batch: Microbatch, stage: Stage) -> Loss:
         network, prototypes, (inputs, labels, *_) = self.network, params["head/prototypes"], batch
         assert labels is not None
-        features = inputs if isinstance(inputs, dict) else self.encode(params, inputs, batch.key)
+        if isinstance(inputs, dict):
+            features = inputs
+        else:
+            features = self.network.features(params, inputs) | self.extra_features(params, inputs, batch.key)
         tokens, frozen, _ = network.grids(params, features)
         frozen = jax.lax.stop_gradient(frozen)
         if stage.name == "clustering":
