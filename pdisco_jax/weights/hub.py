@@ -12,12 +12,17 @@ from pdisco_jax.weights.settings import CONFIG_FILE, PREPROCESSOR_FILE
 
 ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")  # with an optional revision
 
+_LONGEST_TIMEOUT = 24 * 3600  # seconds
+
 
 def download(source: str, names: Sequence[str]) -> epath.Path:
     """The first of these files that the repository has, with its shards and its config beside it."""
     import huggingface_hub
+    from huggingface_hub import constants
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
+    # Users ask for no timeout with a huge one, which overflows in the hub's HTTP client.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
     repository, _, revision = source.partition("@")
 
     def fetch(name: str) -> epath.Path | None:

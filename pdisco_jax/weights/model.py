@@ -162,6 +162,8 @@ def _expected_shapes(model: PartModel, description: Description) -> dict[str, tu
     network, head = model.network, model.network.head
     if getattr(head, "temperature", 1) <= 0 or head.enlargement <= 0:
         raise ValueError("the head's temperature and enlargement must be above 0")
+    if network.spec.image_size <= 0:
+        raise ValueError("the backbone's grid and patch size must be above 0")
     if model.class_names and network.classifies and len(model.class_names) != head.num_classes:
         raise ValueError(f"it names {len(model.class_names)} classes, and has {head.num_classes}")
     if len(model.part_names) != model.num_parts or len(model.parts.merged) not in (0, head.num_parts):

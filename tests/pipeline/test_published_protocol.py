@@ -19,9 +19,7 @@ PIXELS = random_batch(MODEL, 8)["image"]
 def published(network, seed=0, first_index=0, split=2):
     batch = {"image": PIXELS, "index": first_index + np.arange(8), "seed": np.full(8, seed)}
     return jax.device_get(
-        jax.jit(functools.partial(segment_as_published, split=split))(
-            MODEL.replace(network=network), batch
-        ).predicted
+        jax.jit(functools.partial(segment_as_published, split=split))(MODEL.replace(network=network), batch)
     )
 
 

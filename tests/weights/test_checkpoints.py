@@ -3,9 +3,11 @@
 import argparse
 import json
 import logging
+import selectors
+import socket
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 from hypothesis import given
@@ -14,6 +16,7 @@ from safetensors.numpy import save_file
 
 import pdisco_jax
 from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.weights import hub
 from pdisco_jax.weights.checkpoint import network_in
 from pdisco_jax.weights.vit_layouts import to_meta_dinov2
 from tests.helpers import DATA, TINY, VIT, load_backbone, tiny_backbone_tensors
@@ -129,3 +132,16 @@ def test_a_shared_model_has_a_card_and_loads_by_its_id_at_a_revision(tmp_path, p
         assert pdisco_jax.load(f"lab/parts@{revision}").part_names[0] == "<b>wing"
     with pytest.raises(UserError, match="could not be fetched"):
         pdisco_jax.load("lab/parts@v2")
+
+
+def test_a_huge_timeout_for_the_hub_is_cut_to_one_that_the_system_takes(monkeypatch, tmp_path):
+    def wait_for_a_socket(*_, **__):
+        first, second = socket.socketpair()
+        with first, second, selectors.DefaultSelector() as selector:
+            selector.register(first, selectors.EVENT_WRITE)
+            selector.select(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+        return tmp_path / "weights.bin"
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", wait_for_a_socket)
+    assert hub.download("someone/model", ["weights.bin"]).name == "weights.bin"
