@@ -2,6 +2,7 @@
 
 The backbone is frozen, and there is no augmentation. The run fits a localiser and a refiner, and clusters the
 parts, which then stay fixed. Gradients train only the classifier and its modulation.
+Its settings are `PDiscoFormer.variants["fast"]`.
 
 pdisco train --config=folder --config.data.dir=PHOTOS
 """

@@ -61,7 +61,9 @@ def train(images: int, folder: str) -> None:
             make_plan(method, dataset, None), method, backbone, dataset, None, layout.mesh
         )
     with Checkpoints(epath.Path(folder) / "checkpoints") as checkpoints:
-        steps = len(list(Trainer(method, start.params, start.dataset.train, layout, checkpoints).run()))
+        steps = len(
+            list(Trainer(method, start.training_params, start.dataset.train, layout, checkpoints).run())
+        )
     print(f"{steps} steps. Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB.")
 
 

@@ -16,7 +16,7 @@ from pdisco_jax.runtime.resampling import AnyArray, linear_weights
 Size = tuple[int, int]  # width and height
 Square = UInt8[np.ndarray, "side side 3"]
 SquareMaps = Float[np.ndarray, "squares grid grid channels"]
-PastedMaps = Float[np.ndarray, "rows columns channels"]
+JoinedMaps = Float[np.ndarray, "rows columns channels"]
 
 _LONGEST_STRIDE = 0.6  # between sliding windows, as a share of one
 _NEGLIGIBLE_MARGIN = 0.02  # of a window. The nearest patch covers so thin a strip, and it gets no window
@@ -30,7 +30,7 @@ class Crop(Protocol):
     def pixels(self, photo: ImageFile) -> list[Square]:
         """The squares that the model sees."""
 
-    def paste(self, maps: SquareMaps) -> tuple[PastedMaps, Region]:
+    def join(self, maps: SquareMaps) -> tuple[JoinedMaps, Region]:
         """The squares' maps as one, and the region of the photo that it covers."""
         return maps[0], self.region
 
@@ -105,11 +105,11 @@ class SlidingCrop(CentreCrop):
             return [resized[:, start : start + self.side] for start in self._starts]
         return [resized[start : start + self.side] for start in self._starts]
 
-    def paste(self, maps: SquareMaps) -> tuple[PastedMaps, Region]:
+    def join(self, maps: SquareMaps) -> tuple[JoinedMaps, Region]:
         """Blends the windows' maps."""
         grid = maps.shape[1]
         windows = maps.swapaxes(1, 2) if self._is_wide else maps  # so that they slide down the rows
-        rows = int(pasted_rows(self._slack, self.side, grid))
+        rows = int(joined_rows(self._slack, self.side, grid))
         centres = (np.arange(rows) + 0.5) / rows * (self.side + self._slack)
         blended = np.zeros((rows, *maps.shape[2:]), np.float32)
         totals = np.zeros((rows, 1, 1), np.float32)
@@ -168,7 +168,7 @@ def window_steps(slack: np.ndarray, side: int) -> np.ndarray:
     return np.where(slack > 2 * _NEGLIGIBLE_MARGIN * side, steps, 0)
 
 
-def pasted_rows(slack: np.ndarray, side: int, grid: int) -> np.ndarray:
+def joined_rows(slack: np.ndarray, side: int, grid: int) -> np.ndarray:
     """How many values the blended maps have along the longer side, if a window's have `grid`."""
     return np.round(grid * (1 + slack / side))
 

@@ -18,6 +18,7 @@ from pdisco_jax.metrics.keypoints import Landmarks
 from pdisco_jax.metrics.photo_masks import PhotoMasks
 from pdisco_jax.metrics.state import GROUPS, Metrics, Scores, State, add_states, jackknife
 from pdisco_jax.pipeline import programs
+from pdisco_jax.pipeline.dataset_passes import locate, results_of
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.pipeline.runner import Runner
@@ -70,7 +71,7 @@ class Evaluator:
           observer: sees each result, in order, with maps that cover the whole photo.
           brief: leaves out what needs another pass or the photos' full size, and the standard errors.
         """
-        examples = self.runner.locate(self.dataset.split(split))
+        examples = locate(self.runner, self.dataset.split(split))
         title, program = f"Scoring {split}", self._program(split)
         has_masks = not brief and any(example.mask for example in examples)
         # `predict` knows no annotated box, and has no published protocol.
@@ -78,13 +79,15 @@ class Evaluator:
         masks_need_own_pass = is_boxed or self._protocol == "published"
 
         whole = observer is not None or (has_masks and not masks_need_own_pass)
-        results = self.runner.results(examples, title, whole=whole, seed=self._seed, program=program)
+        results = results_of(self.runner, examples, title, whole=whole, seed=self._seed, program=program)
         if observer:
             results = observer(results)
         true_masks = PhotoMasks()
         if has_masks and masks_need_own_pass:
             unboxed = [dataclasses.replace(example, box=None) for example in examples if example.mask]
-            for _ in _compare_masks(self.runner.results(unboxed, "Scoring masks", whole=True), true_masks):
+            for _ in _compare_masks(
+                results_of(self.runner, unboxed, "Scoring masks", whole=True), true_masks
+            ):
                 pass
         elif has_masks:
             results = _compare_masks(results, true_masks)
@@ -92,7 +95,9 @@ class Evaluator:
         scores_stability = not brief and self._protocol == "default" and examples[0].keypoints is not None
         under_noise: Iterable[PhotoResult | None] = itertools.repeat(None, len(examples))
         if scores_stability:
-            under_noise = self.runner.results(examples, f"{title} under noise", noisy=True, seed=self._seed)
+            under_noise = results_of(
+                self.runner, examples, f"{title} under noise", noisy=True, seed=self._seed
+            )
         groups, landmarks, predicted = self._measure_all(zip(results, under_noise, strict=True))
 
         training = None
@@ -127,7 +132,7 @@ class Evaluator:
             example for example in self.dataset.train if id(example.image) not in self._training_landmarks
         ]
         program = self._program("train", classifies=False)
-        results = self.runner.results(rest, "Scoring train", seed=self._seed, program=program)
+        results = results_of(self.runner, rest, "Scoring train", seed=self._seed, program=program)
         for _ in self.note_training_landmarks(results):
             pass
         return _stack([self._training_landmarks[id(example.image)] for example in self.dataset.train])

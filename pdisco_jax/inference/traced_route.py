@@ -73,7 +73,7 @@ def _slide(model: PartModel, photos: Photos) -> tuple[Boxes, Outputs, Masks]:
     resized = side * longer.astype(jnp.int32) // shorter.astype(jnp.int32)
     # These two are looked up, since float32 would round some of their ties the other way.
     slacks = np.arange((MAX_ASPECT - 1) * side + 1)
-    tables = np.stack([crops.window_steps(slacks, side), crops.pasted_rows(slacks, side, grid)])
+    tables = np.stack([crops.window_steps(slacks, side), crops.joined_rows(slacks, side, grid)])
     length, slack = resized.astype(jnp.float32), (resized - side).astype(jnp.float32)
     looked_up = jnp.sum(tables.astype(np.float32) * (slacks.astype(np.float32) == slack), axis=1)
     steps, used_rows = looked_up[0], looked_up[1]

@@ -124,8 +124,8 @@ class PartModel(struct.PyTreeNode):
         if refiner := self.refiner:
             normalisation, grid = self.network.normalisation, self.network.spec.grid
             colours = crops["colours"] if isinstance(crops, dict) else crf_colours(crops, normalisation, grid)
-            inputs = maps, refiner.scores(maps, grids.frozen), colours
-            maps = self.network.chunked(lambda chunk: refiner.refine(*chunk), inputs, together=1)
+            inputs = {"maps": maps, "scores": refiner.scores(maps, grids.frozen), "colours": colours}
+            maps = self.network.chunked(lambda chunk: refiner.refine(**chunk), inputs, together=1)
         if self.parts.merged and logits is not None:
             with_background = jnp.pad(outputs.contributions, ((0, 0), (0, 1), (0, 0)))
             contributions = self._merge(with_background.mT).mT[:, :-1]

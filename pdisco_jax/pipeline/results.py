@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+from typing import Self
 
 import numpy as np
 from jaxtyping import Float
@@ -13,6 +15,7 @@ from pdisco_jax.discovery import settings
 from pdisco_jax.masks.pixels import assign_parts, coloured, draw_parts, whole_pixels
 from pdisco_jax.methods.head import Outputs, Summary
 from pdisco_jax.pipeline.calibration import Calibration
+from pdisco_jax.pipeline.model import PartModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +24,8 @@ class FoundObject:
 
     Attributes:
       crop: what the model saw of it.
-      maps: of each of the crop's squares.
+      maps: the `outputs.maps` of each of the crop's squares, so refined and with parts merged. Only a
+        sliding crop has several squares.
       is_refined: whether a refiner made the maps.
       outputs: of the first square, for the predicted class.
     """
@@ -65,6 +69,16 @@ class PhotoResult:
     example: Example
     objects: list[FoundObject]
 
+    @classmethod
+    def of(cls, model: PartModel, example: Example, crops: list[Crop], squares: list[Outputs]) -> Self:
+        """From the model's outputs for the squares of the first crop, then of the second, and so on."""
+        by_crop = itertools.batched(squares, len(squares) // len(crops))
+        objects = []
+        for crop, outputs in zip(crops, by_crop, strict=True):
+            maps = np.stack([square.maps for square in outputs])
+            objects.append(FoundObject(crop, maps, model.refiner is not None, outputs[0]))
+        return cls(example, objects)
+
     @property
     def main(self) -> FoundObject:
         """The object that stands for the photo where there is room for only one."""
@@ -78,7 +92,7 @@ class PhotoResult:
         """Every object's parts as an indexed image, for the decoded photo or for a smaller copy of it."""
         mask = Image.new("L", photo.size)
         for found in self.objects:
-            maps, region = found.crop.paste(found.maps)
+            maps, region = found.crop.join(found.maps)
             left, top, right, bottom = whole_pixels(np.multiply(region, photo.size * 2)).astype(int).tolist()
             left, top = min(left, photo.width - 1), min(top, photo.height - 1)
             box = left, top, max(right, left + 1), max(bottom, top + 1)

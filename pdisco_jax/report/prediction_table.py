@@ -43,7 +43,14 @@ def table_headings(model: PartModel, lent: Sequence[str]) -> list[str]:
         headings.append("concepts")
     headings += [*picture_kinds(model), "flags"]
     headings += [f"part{part}_{column}" for part in parts for column in _MEASURE_COLUMNS]
-    return headings + [f"given_{name}" if name.casefold() in headings else name for name in lent]
+    ours, taken = set(headings), {name.casefold() for name in (*headings, *lent)}
+    for name in lent:
+        if name.casefold() in ours:
+            while name.casefold() in taken:
+                name = f"given_{name}"
+            taken.add(name.casefold())
+        headings.append(name)
+    return headings
 
 
 def table_row(
@@ -70,7 +77,8 @@ def table_row(
         # A softmax ignores what all classes share, so a part's share is of the lead over the mean class.
         leads = logits - contributions.mean(axis=1)
         shares = leads / (leads.sum() or 1)
-    presence = found.crop.paste(found.maps)[0][..., :-1].max(axis=(0, 1))
+    maps, _ = found.crop.join(found.maps)
+    presence = maps[..., :-1].max(axis=(0, 1))
     areas = measures.pixels / math.prod(result.example.image.size())
     scores = np.column_stack([presence, measures.centroids, areas, logits, shares]).ravel()
 

@@ -21,6 +21,7 @@ from pdisco_jax.masks.probe import Probe
 from pdisco_jax.masks.refiner import CrfRefiner
 from pdisco_jax.methods.base import Method
 from pdisco_jax.pipeline.batch_size import choose_batch_size
+from pdisco_jax.pipeline.dataset_passes import locate
 from pdisco_jax.pipeline.encoder import Encoder, Encoding, trace_extras
 from pdisco_jax.pipeline.features import FeatureCache
 from pdisco_jax.pipeline.model import PartModel, Parts
@@ -42,14 +43,14 @@ class Start(NamedTuple):
     Attributes:
       model: with its localiser and refiner, and the network's first parameters. Its network is the one for
         inference, while the method keeps its own for training.
-      params: those parameters, and any more that only training needs.
+      training_params: those parameters, and any more that only training needs.
       dataset: with each object's region, and with the training views' features if they are cached.
       features: the cache, if the backbone stays frozen and the training views are fixed.
       recompute: gives a training batch the features that found no room there.
     """
 
     model: PartModel
-    params: Params
+    training_params: Params
     dataset: Dataset
     features: FeatureCache | None
     recompute: Callable[[Batch], Batch] | None
@@ -82,6 +83,7 @@ def fit_start(
     """
     has_refiner = plan.refiner is not Origin.NONE
     model = PartModel(method.network, within("backbone", backbones))
+    # No refiner is fitted yet, and any one shows how much memory a batch will need.
     batch_size = choose_batch_size(model.replace(refiner=CrfRefiner(None) if has_refiner else None), mesh)
     encoder = Encoder(method, backbones, Batcher(mesh, batch_size), with_colours=has_refiner)
     cache = FeatureCache(encoder, 1e9 * method.config.data.cache_gb)
@@ -160,7 +162,7 @@ def _locate(cache: FeatureCache, model: PartModel, examples: Sequence[Example], 
     """The examples with their objects' regions. Their tiles' features stay on disk, for later runs."""
     encoding, batcher = Encoding(model.network.view), cache.encoder.batcher
     cache.store(tiles_of(*examples), encoding, f"whole {split} photos", in_memory=False)
-    return Runner(model, batcher.mesh, batcher.batch_size, cache).locate(examples)
+    return locate(Runner(model, batcher.mesh, batcher.batch_size, cache), examples)
 
 
 def _fit_refiner(
@@ -234,7 +236,7 @@ def fixed_training_views(method: Method, backbones: Params) -> Encoding | None:
     if method.config.model.backbone_mode != "frozen":
         return None
     views = Encoding(method.view, extras=trace_extras(method, backbones))
-    if not views.is_drawn:
+    if not views.is_drawn:  # as in the fast recipe, which has one plain view
         return views
     count = method.config.data.cached_views
     return dataclasses.replace(views, count=count) if count else None

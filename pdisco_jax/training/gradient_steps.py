@@ -12,6 +12,7 @@ from pdisco_jax.data.dataset import Example, across_classes
 from pdisco_jax.inference.evaluation import Evaluator
 from pdisco_jax.methods.base import Method
 from pdisco_jax.methods.head import Outputs
+from pdisco_jax.pipeline.dataset_passes import results_of
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.runner import Runner
 from pdisco_jax.report import overlays
@@ -56,7 +57,13 @@ def take_steps(
         return true_class_outputs(runner_for(params), dataset.train)
 
     trainer = Trainer(
-        method, start.params, one_epoch(dataset, method), layout, checkpoints, outputs_of, start.recompute
+        method,
+        start.training_params,
+        one_epoch(dataset, method),
+        layout,
+        checkpoints,
+        outputs_of,
+        start.recompute,
     )
     steps = range(trainer.first_step, trainer.total_steps)
     if steps.start:
@@ -78,12 +85,12 @@ def take_steps(
 
 def picture_of(runner: Runner, examples: Sequence[Example]) -> Image.Image:
     """The parts of a few examples from across the classes."""
-    results = runner.results(across_classes(examples, overlays.PICTURED), "Drawing")
+    results = results_of(runner, across_classes(examples, overlays.PICTURED), "Drawing")
     return overlays.contact_sheet([overlays.tile_of(result) for result in results], runner.model.part_names)
 
 
 def true_class_outputs(runner: Runner, examples: Sequence[Example]) -> Iterator[tuple[int, Outputs]]:
     """Each example's label, and its outputs for that class."""
-    for result in runner.results(examples, "Finding patches"):
+    for result in results_of(runner, examples, "Finding patches"):
         assert result.example.label is not None
         yield result.example.label, result.main.outputs.of_true_class or result.main.outputs

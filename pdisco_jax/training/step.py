@@ -65,6 +65,7 @@ def gradients(
         def loss_of(trained: Params) -> tuple[Array, tuple[Loss, dict[str, Array]]]:
             # A group whose rate is 0 stays in the state, and so in checkpoints, but costs no backward pass.
             held = {name: x for name, x in trained.items() if not method.rate(name, stage)}
+            # The method runs its head, and adds its own terms. `terms` adds the cross-entropy of the logits.
             loss = method.loss(trained | jax.lax.stop_gradient(held) | frozen, microbatch, stage)
             terms = method.terms(loss, microbatch.labels)
             total = method.total_loss(terms)

@@ -16,6 +16,7 @@ from pdisco_jax.data.dataset import SPLITS, Dataset, Example, with_small_classes
 from pdisco_jax.data.images.scans import require_readable
 from pdisco_jax.data.sources import open_configured
 from pdisco_jax.methods.base import Method
+from pdisco_jax.pipeline.dataset_passes import results_of
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.runner import Runner
 from pdisco_jax.runtime import devices
@@ -101,7 +102,7 @@ def _corrected_only(dataset: Dataset, parent: PartModel, config: Config) -> Data
     unboxed = [dataclasses.replace(example, box=None) for example in dataset.taught]  # as `predict` sees them
     corrected = []
     for example, result in zip(
-        dataset.taught, runner.results(unboxed, "Comparing masks", whole=True), strict=True
+        dataset.taught, results_of(runner, unboxed, "Comparing masks", whole=True), strict=True
     ):
         assert example.taught_mask
         predicted = np.asarray(result.mask(example.image.decode()))

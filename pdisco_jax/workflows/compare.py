@@ -14,6 +14,7 @@ from pdisco_jax.methods.pdiscoformer import losses
 from pdisco_jax.methods.pdiscoformer.warp import SHIFT, draw_warp, warp_back, warp_image
 from pdisco_jax.metrics.state import Scores
 from pdisco_jax.pipeline import programs
+from pdisco_jax.pipeline.dataset_passes import results_of
 from pdisco_jax.pipeline.results import PhotoResult
 from pdisco_jax.pipeline.runner import Runner
 from pdisco_jax.report import overlays
@@ -53,7 +54,7 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
     for config in configs:
         folder = workdir / f"k{config.model.num_parts}"
         model = train(config, folder, dataset)
-        scored = list(model.runner.results(examples, "Comparing"))
+        scored = list(results_of(model.runner, examples, "Comparing"))
         usage = np.mean([result.main.areas[:-1] > 0 for result in scored], axis=0)
         accuracies = [row[f"{split}/top1"] for row in read_history(folder) if f"{split}/top1" in row]
         scores = {

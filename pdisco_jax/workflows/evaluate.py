@@ -19,6 +19,7 @@ from pdisco_jax.inference.predictor import Predictor
 from pdisco_jax.metrics.class_order import mending_order
 from pdisco_jax.metrics.names import TITLES
 from pdisco_jax.metrics.state import Metrics
+from pdisco_jax.pipeline.dataset_passes import results_of
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.runner import Runner
 from pdisco_jax.report import overlays
@@ -154,7 +155,7 @@ def _side_by_side(sources: Sequence[str], dataset: Dataset, options: dict[str, A
         model, metrics = evaluator.runner.model, _score(evaluator, split).metrics
         pictured = pictured or across_classes(evaluator.dataset.split(split), overlays.PICTURED)
         unlabelled = [dataclasses.replace(example, label=None) for example in pictured]
-        tiles = [overlays.tile_of(result) for result in evaluator.runner.results(unlabelled, "Drawing")]
+        tiles = [overlays.tile_of(result) for result in results_of(evaluator.runner, unlabelled, "Drawing")]
         columns.append(
             {
                 "name": source,

@@ -16,6 +16,7 @@ from pdisco_jax.methods.per_class import Match, nearest_patches
 from pdisco_jax.metrics.activations import peak_of
 from pdisco_jax.pipeline import programs
 from pdisco_jax.pipeline.calibration import Calibration, fit_temperature
+from pdisco_jax.pipeline.dataset_passes import locate, results_of
 from pdisco_jax.pipeline.exemplars import EXEMPLARS_FILE, THUMBNAIL, Exemplar, Exemplars, encode_exemplars
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.pipeline.runner import Runner
@@ -91,7 +92,7 @@ def _calibrate(evaluator: Evaluator) -> tuple[Calibration, list[Example]]:
     # Only the keypoint error reads these photos' maps, and only a refiner makes them costly.
     skips_maps = runner.model.refiner is not None and dataset.train[0].keypoints is None
     program = programs.summarise if skips_maps else programs.segment
-    results = runner.results([*taught, *others], "Calibrating", program=program)
+    results = results_of(runner, [*taught, *others], "Calibrating", program=program)
     train, mean_tokens, uncertainties = [], [], []
     for result in evaluator.note_training_landmarks(results):
         train.append(result.example)
@@ -101,7 +102,7 @@ def _calibrate(evaluator: Evaluator) -> tuple[Calibration, list[Example]]:
     temperature = 1.0
     if dataset.validation and runner.model.network.classifies:
         held_out = across_classes(dataset.validation, chosen.validation_images)
-        results = runner.results(held_out, "Calibrating", program=program)
+        results = results_of(runner, held_out, "Calibrating", program=program)
         logits = [np.array(result.main.outputs.logits) for result in results]
         temperature = fit_temperature(np.stack(logits), np.array([example.label for example in held_out]))
 
@@ -138,7 +139,7 @@ def _write_results(
         out.write(SUGGESTIONS_FILE, csv_bytes([["path"], *([example.image.origin] for example in suggested)]))
     if suggested and config.model.thumbnails:
         findings.suggested = list(
-            in_threads(findings.finding_of, runner.results(suggested, "Drawing"), CORES)
+            in_threads(findings.finding_of, results_of(runner, suggested, "Drawing"), CORES)
         )
     out.write(REPORT_FILE, render_report(out.path, out.path, metrics, errors, findings))
 
@@ -150,7 +151,7 @@ def _write_results(
 
 def _find_exemplars(runner: Runner, train: Sequence[Example]) -> Exemplars:
     """Pictures each prototype by its most similar patch among its own class's training images."""
-    examples, view = runner.locate(train), View(THUMBNAIL, runner.model.network.framing)
+    examples, view = locate(runner, train), View(THUMBNAIL, runner.model.network.framing)
 
     def pictured(match: Match) -> Exemplar:
         example = examples[match.image]

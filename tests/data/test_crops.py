@@ -44,7 +44,7 @@ def test_joined_windows_put_everything_where_it_is_in_the_photo(length, is_wide)
     ]
     photo = Image.fromarray(np.round(ramps if is_wide else ramps.swapaxes(0, 1)).astype(np.uint8))
     crop = SlidingCrop(photo.size, 56)
-    joined, _ = crop.paste(
+    joined, _ = crop.join(
         np.stack([np.asarray(Image.fromarray(x).reduce(4)) for x in crop.pixels(Decoded(photo))])
     )
     assert_close(joined, np.asarray(photo.resize(joined.shape[1::-1], Image.Resampling.BOX)), 6)

@@ -10,6 +10,7 @@ from PIL import Image
 import pdisco_jax
 from pdisco_jax.data.images.photos import Decoded, open_photo
 from pdisco_jax.pipeline import programs
+from pdisco_jax.pipeline.dataset_passes import results_of
 from pdisco_jax.pipeline.runner import Runner
 from pdisco_jax.runtime import batching, devices
 from pdisco_jax.weights.loading import load_model
@@ -26,7 +27,7 @@ def runner():
 
 def test_a_stream_of_photos_and_a_data_set_give_the_same_objects(runner):
     examples = pdisco_jax.dataset(PHOTOS).train
-    for streamed, shared in zip(runner.stream(PHOTOS), runner.results(examples, ""), strict=True):
+    for streamed, shared in zip(runner.stream(PHOTOS), results_of(runner, examples, ""), strict=True):
         assert (len(streamed.objects), streamed.main.crop) == (1, shared.main.crop)
         assert_close(streamed.main.maps, shared.main.maps, 1e-5)
 

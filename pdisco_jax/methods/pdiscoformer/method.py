@@ -99,11 +99,10 @@ class PDiscoFormer(Method):
         draws = jax.vmap(self.draw, in_axes=(None, 0))(batch.key, batch.indices)
         if self._has_two_views:
             inputs, warp = _both_views(inputs, draws.warp)
-        (tokens, *_), buffers = self.apply_backbone(params, inputs)
+        (tokens, *_), buffers = self.apply_backbone(params, inputs)  # Cached tokens pass straight through.
         dropout = draws.part_kept / (1 - config.model.part_dropout)
-        if (
-            dropped := self.task.dropped_parts
-        ):  # The classifier learns nothing from parts that `pdisco edit` dropped.
+        # The classifier learns nothing from parts that `pdisco edit` dropped.
+        if dropped := self.task.dropped_parts:
             dropout *= np.isin(np.arange(config.model.num_parts), dropped, invert=True)
         outputs = network.apply_head(params, tokens[:count], draws.noise, dropout)
         maps = outputs.maps
