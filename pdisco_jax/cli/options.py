@@ -73,17 +73,23 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--label-column", metavar="HEADING", default="", help="the classes' column, if in doubt"
     )
+    add_photo_column_option(group)
     text = "what the folders are, if in doubt: classes, unlabelled, or train=FOLDER,test=FOLDER"
     group.add_argument("--layout", default="", help=text)
     text = "count only identical files as copies, for distinct photos that share a backdrop"
     group.add_argument("--exact-copies", action="store_true", help=text)
 
 
+def add_photo_column_option(parser: argparse._ActionsContainer) -> None:
+    text = "the table's column of photos, if in doubt"
+    parser.add_argument("--photo-column", metavar="HEADING", default="", help=text)
+
+
 def open_data(args: argparse.Namespace) -> Any:
     from pdisco_jax import dataset
 
     reading = {"label_column": args.label_column, "layout": args.layout, "near_copies": not args.exact_copies}
-    return dataset(args.data, args.labels, args.masks, **reading)
+    return dataset(args.data, args.labels, args.masks, photo_column=args.photo_column, **reading)
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:

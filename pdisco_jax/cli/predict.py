@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--table-only", action="store_true", help="write no overlays, masks or COCO file")
     lent = "a table of file names, whose other columns are carried into predictions.csv"
     parser.add_argument("--labels", metavar="TABLE", action="append", default=[], help=lent)
+    options.add_photo_column_option(parser)
     options.add_device_options(parser)
 
 
@@ -22,6 +23,6 @@ def run(args: argparse.Namespace) -> None:
 
     photos, out = find_photos(args.paths), as_path(args.out)
     model = load(args.model, args.precision, args.attention, args.num_devices, args.method)
-    unread = predict_files(model, photos, out, pictures=not args.table_only, tables=args.labels)
+    unread = predict_files(model, photos, out, not args.table_only, args.labels, args.photo_column)
     print(out / TABLE_FILE)
     refuse_unread(unread, len(photos))

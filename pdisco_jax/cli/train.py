@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> None:
         "data.teach": "\n".join(args.teach),
         "data.labels": "\n".join(args.labels),
         "data.label_column": args.label_column,
+        "data.photo_column": args.photo_column,
         "data.layout": args.layout,
         "data.near_copies": "false" * args.exact_copies,
         "model.init_from": args.init_from,

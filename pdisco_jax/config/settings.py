@@ -49,6 +49,7 @@ SHARED = {
     "data.teach": Setting("", free=True),  # likewise
     "data.labels": Setting("", free=True),  # likewise
     "data.label_column": Setting("", free=True),
+    "data.photo_column": Setting("", free=True),
     "data.layout": Setting("", free=True),
     "data.near_copies": Setting(True, free=True),
     "data.image_size": Setting(224, positive=True, below=2073),

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pdisco_jax.data.annotations.true_masks import read_mask, with_masks
+from pdisco_jax.data.annotations.mask_pictures import read_mask
+from pdisco_jax.data.annotations.mask_values import as_meant
+from pdisco_jax.data.annotations.true_masks import with_masks
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.folders.reader import Reading
 from pdisco_jax.data.images.photos import Photo, Source, as_image, as_shown, settled
@@ -35,7 +37,8 @@ def dataset(
         For a folder: the path of a table of file names and classes.
       masks: each image's true mask, as a path, a PIL image or an array of integers, in which 0 is the
         background; or a folder of PNG or LabelMe files, or a COCO file. They are scored, never learnt from.
-      **reading: `near_copies`, and for a folder `layout` and `label_column`, as in the `data.` settings.
+      **reading: `near_copies`, and for a folder `layout`, `label_column` and `photo_column`, as in the
+        `data.` settings.
     """
     sources: Any = [masks] if isinstance(masks, str | os.PathLike) else masks
     if isinstance(images, str | os.PathLike):
@@ -59,7 +62,8 @@ def dataset(
         return with_masks(Dataset("in-memory", names, examples, is_split=False, **reading), sources)
     if masks is not None:
         pairs = zip(examples, _one_each(masks, "masks", len(photos)), strict=True)
-        examples = [dataclasses.replace(x, mask=functools.partial(read_mask, y, x.name)) for x, y in pairs]
+        readers = as_meant([functools.partial(read_mask, mask, x.name) for x, mask in pairs], "the list")
+        examples = [dataclasses.replace(x, mask=read) for x, read in zip(examples, readers, strict=True)]
     return Dataset("in-memory", names, examples, is_split=False, **reading)
 
 

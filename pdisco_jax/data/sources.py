@@ -54,8 +54,9 @@ NEED_NO_FOLDER = ("creatures", "cub", "flowers")
 def open_dataset(source: str, reading: Reading | None = None) -> Dataset:
     """Reads a folder. Where there is none, draws or downloads the data set of that name."""
     reading = reading or Reading()
-    if reading.label_column and not reading.labels:
-        raise UserError("--label-column names a column of the table that --labels gives. Give both.")
+    if (reading.label_column or reading.photo_column) and not reading.labels:
+        flag = "--label-column" if reading.label_column else "--photo-column"
+        raise UserError(f"{flag} names a column of the table that --labels gives. Give both.")
     dataset = _open_by_name(source, reading) if is_named(source) else _read_folder(as_path(source), reading)
     return dataclasses.replace(dataset, near_copies=reading.near_copies)
 
@@ -71,7 +72,9 @@ def open_configured(
 
     `trained_on` is the training set of a run that is resumed, which then keeps its split.
     """
-    reading = Reading(data.labels.splitlines(), data.label_column, data.layout, data.near_copies)
+    reading = Reading(
+        data.labels.splitlines(), data.label_column, data.layout, data.near_copies, data.photo_column
+    )
     if not (given or data.dir or data.name in NEED_NO_FOLDER):
         raise UserError("This config's images cannot be downloaded. Give their folder with --data DIR.")
     dataset = given or (open_dataset(data.dir, reading) if data.dir else _open_by_name(data.name, reading))

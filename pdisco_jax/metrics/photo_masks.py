@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from pdisco_jax.data.annotations.coloured_masks import UNLABELLED
+from pdisco_jax.data.annotations.mask_values import UNLABELLED
 from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
 from pdisco_jax.metrics.state import GROUPS, Scores, jackknife
 from pdisco_jax.runtime.errors import UserError
@@ -19,9 +19,8 @@ class PhotoMasks:
     def __init__(self, photos: Iterable[tuple[str, Mask, Mask]] = ()) -> None:
         """`photos` are the first to `add`."""
         self._tables = np.zeros((GROUPS, 256, 256), np.int64)  # with a million to each photo
-        self._sides: list[
-            np.ndarray
-        ] = []  # for each photo: background, parts and 255 by background and parts
+        # For each photo: the true background, parts and unlabelled, by the found background and parts.
+        self._sides: list[np.ndarray] = []
         for photo in photos:
             self.add(*photo)
 
@@ -42,8 +41,6 @@ class PhotoMasks:
         if not self._sides:
             raise UserError("There are no masks to score.")
         counts = self._tables[np.arange(GROUPS) != without].sum(axis=0)
-        if self._object_is_255:
-            counts[1] = counts[UNLABELLED]
         counts[UNLABELLED] = 0
         return counts
 
@@ -51,7 +48,7 @@ class PhotoMasks:
         """The scores of all photos, or of all but one group."""
         counts = self.counts(without)
         sides = np.stack(self._sides)[np.arange(len(self)) % GROUPS != without]
-        sides = sides[:, [0, 2] if self._object_is_255 else [0, 1]]
+        sides = sides[:, :2]
         both, either = sides[:, 1, 1], sides.sum(axis=(1, 2)) - sides[:, 0, 0]
         ious = np.where(either, both / np.maximum(either, 1), 1)  # 1 if there is rightly no object
         scores = {"photo_iou": 100 * float(ious.mean()), "photos_lost": 100 * float(np.mean(ious < 0.5))}
@@ -64,11 +61,6 @@ class PhotoMasks:
 
     def errors(self) -> Scores:
         return jackknife(self.compute, len(self))
-
-    @property
-    def _object_is_255(self) -> bool:
-        """255 is the object in a set with no other value. Otherwise it is left out."""
-        return not self._tables[:, 1:UNLABELLED].any()
 
 
 def _part_iou(counts: np.ndarray, parts: Int[np.ndarray, " parts"]) -> float:

@@ -17,7 +17,6 @@ from pdisco_jax.runtime.buckets import in_bucket, upload
 from pdisco_jax.runtime.errors import WRITE_FAULTS, UserError
 
 _MAX_JSON_BYTES = 10**9
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _OUTPUT_MARK = ".pdisco_output"
 
 
@@ -111,10 +110,10 @@ def read_annotations(path: epath.Path, limit: int) -> bytes:
 
 
 def decoded(content: bytes) -> str:
-    """Text as Windows and spreadsheets save it."""
-    import charset_normalizer
+    """Text by its byte order mark, or else as UTF-8, or else as Windows saves it in western Europe."""
+    from bs4 import UnicodeDammit
 
-    return str(charset_normalizer.from_bytes(content, threshold=1, cp_isolation=_ENCODINGS).best() or "")
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
 def read_json(path: epath.Path) -> Any:

@@ -12,8 +12,8 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from pdisco_jax.data.annotations.coloured_masks import UNLABELLED
-from pdisco_jax.data.annotations.true_masks import read_mask
+from pdisco_jax.data.annotations.mask_pictures import read_mask
+from pdisco_jax.data.annotations.mask_values import UNLABELLED
 from pdisco_jax.data.dataset import SPLITS, Dataset
 from pdisco_jax.pipeline.model import PartModel
 from pdisco_jax.runtime.outputs import OutputFolder

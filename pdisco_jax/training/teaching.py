@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, UInt8
 from PIL import Image
 
 from pdisco_jax.backbones.base import within
-from pdisco_jax.data.annotations.coloured_masks import UNLABELLED
+from pdisco_jax.data.annotations.mask_values import UNLABELLED
 from pdisco_jax.data.batches import Batch
 from pdisco_jax.data.dataset import WHOLE_PHOTO, Example
 from pdisco_jax.discovery import settings

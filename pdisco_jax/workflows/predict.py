@@ -72,6 +72,7 @@ def predict_files(
     out: epath.Path,
     pictures: bool = True,
     tables: Sequence[epath.PathLike] = (),
+    photo_column: str = "",
 ) -> list[epath.Path]:
     """Predicts, and writes the outputs.
 
@@ -81,13 +82,16 @@ def predict_files(
       out: the folder for the outputs.
       pictures: whether to write overlays, masks and the COCO file beside the table.
       tables: the user's own, whose columns are carried into ours.
+      photo_column: the heading of the photos' names there, if it is in doubt.
 
     Returns:
       The photos that could not be read. The others are finished.
     """
     model, paths, names = predictor.model, list(photos), list(photos.values())
     kinds = picture_kinds(model) if pictures else []
-    lent = LabelTable.read(tables, list(map(os.path.abspath, paths))) if tables else None
+    lent = LabelTable.read(tables, list(map(os.path.abspath, paths)), photo_column) if tables else None
+    if lent:
+        lent.log_matches()
     refuse_existing(*(out / f"{kind}s" for kind in kinds if not is_output(out / f"{kind}s")))
     target = OutputFolder(out)
     with target.locked():
@@ -98,7 +102,7 @@ def predict_files(
             mark_as_output(out / f"{kind}s")
 
         results = predictor.runner.stream(paths, whole=True, skip_unreadable=True)
-        lent_cells = [[(row or {}).get(x, "") for x in lent.headings] for row in lent.rows] if lent else None
+        lent_cells = [[row.get(x, "") for x in lent.headings] for row in lent.rows] if lent else None
         draw_mask = functools.partial(draw_and_measure, part_names=model.part_names, with_pictures=pictures)
         with workers.in_processes(draw_mask, workers.count_for_drawing(len(paths))) as draw_in_worker:
 

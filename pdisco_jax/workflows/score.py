@@ -1,5 +1,6 @@
 """Scores masks from any tool by our metrics."""
 
+import functools
 import logging
 import os
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,9 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from pdisco_jax.data.annotations.true_masks import MaskSet, as_array, read_mask
+from pdisco_jax.data.annotations.mask_files import MaskSet
+from pdisco_jax.data.annotations.mask_pictures import as_array, read_mask
+from pdisco_jax.data.annotations.mask_values import as_meant
 from pdisco_jax.masks.pixels import label_pixels
 from pdisco_jax.metrics.photo_masks import PhotoMasks
 from pdisco_jax.runtime.errors import UserError, some_of
@@ -35,14 +38,17 @@ def score(found_masks: Any, true_masks: Any, background: int | None = None) -> d
     found, true = list(found_masks), list(true_masks)
     if len(found) != len(true):
         raise UserError(f"{len(found)} masks are found and {len(true)} true. Put photos on the first axis.")
-    pairs = ((f"photo {n}", as_array(x), read_mask(true[n], f"photo {n}")) for n, x in enumerate(found))
+    readers = as_meant(
+        [functools.partial(read_mask, x, f"photo {n}") for n, x in enumerate(true)], "the list"
+    )
+    pairs = ((f"photo {n}", as_array(x), readers[n]()) for n, x in enumerate(found))
     return _scores(pairs, background, are_maps=bool(found) and as_array(found[0]).ndim == 3)
 
 
 def score_files(found: epath.PathLike, truths: Sequence[Any], background: int | None) -> dict[str, Any]:
     """The scores of the found masks that have a true one."""
     predicted = as_path(found) / "masks"
-    listed = MaskSet([predicted if is_output(predicted) else found]).masks
+    listed = MaskSet([predicted if is_output(predicted) else found]).as_found()
     matches = MaskSet(truths).matched([name for name, _ in listed])
     if unmatched := [name for (name, _), true in zip(listed, matches, strict=True) if not true]:
         log.warning("%d found masks have no true one: %s.", len(unmatched), some_of(unmatched, 3))

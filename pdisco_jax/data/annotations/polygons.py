@@ -4,7 +4,9 @@ import base64
 import collections
 import functools
 import io
+import logging
 import math
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,47 +14,87 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageDraw
 
+from pdisco_jax.data.annotations.mask_values import Reader
 from pdisco_jax.data.images.files import MAX_PIXELS
-from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.errors import UserError, some_of
+
+log = logging.getLogger(__name__)
 
 RESERVED = {"background": 0, "_background_": 0, "__background__": 0, "__ignore__": 255}
+_CORNERED = ("polygon", "rectangle", "oriented_rectangle", "rotation")  # LabelMe's shapes that are polygons
 
 Json = dict[str, Any]
 Shape = tuple[int, Callable[[int, int], np.ndarray]]  # a value, and its region at a height and width
 
 
 class Numbers(dict[str, int]):
-    """A mask value for each category's name, so that files which number them differently agree."""
+    """A mask value for each category's name, so that files which number them differently agree.
+
+    Names that differ only in letter case, in spaces or in how accents are stored are one category.
+    """
 
     def __missing__(self, name: str) -> int:
-        if (number := RESERVED.get(name.lower(), len(self) + 1)) > 254 and name.lower() not in RESERVED:
+        spelling = _plainly(name)
+        known = RESERVED | {_plainly(other): number for other, number in self.items()}
+        if spelling in known:
+            return known[spelling]
+        if len(self) == 254:
             raise UserError("The masks have over 254 categories. Merge some.")
-        return number if name.lower() in RESERVED else self.setdefault(name, number)
+        return self.setdefault(unicodedata.normalize("NFC", name.strip()), len(self) + 1)
 
 
-def from_coco(
-    coco: Json, path: epath.Path, numbers: Numbers
-) -> Iterator[tuple[str, Callable[[], np.ndarray]]]:
-    """Each annotated image's name and mask. One with no annotations is taken as not yet drawn."""
+def _plainly(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def from_coco(coco: Json, path: epath.Path, numbers: Numbers) -> Iterator[tuple[str, Reader, bool]]:
+    """Each image's name, its mask, and whether it has any shapes."""
     try:
-        values, shapes = (
-            {x["id"]: numbers[x["name"]] for x in coco["categories"]},
-            collections.defaultdict(list),
-        )
-        for x in coco["annotations"]:
-            if x.get("segmentation"):
-                region = functools.partial(coco_region, x["segmentation"])
-                shapes[x["image_id"]].append((values[x["category_id"]], region))
-        listed = [(x["file_name"], shapes[x["id"]], x["height"], x["width"]) for x in coco["images"]]
+        names = {category["id"]: category["name"] for category in coco["categories"]}
+        _require_drawable(coco["annotations"], names, path)
+        used = {annotation["category_id"] for annotation in coco["annotations"]}
+        # Roboflow lists the project's name too, as the others' supercategory.
+        roots = {x.get("supercategory") for x in coco["categories"] if x.get("supercategory") != x["name"]}
+        values = {key: numbers[name] for key, name in names.items() if key in used or name not in roots}
+        shapes = collections.defaultdict(list)
+        for annotation in coco["annotations"]:
+            region = functools.partial(coco_region, annotation["segmentation"])
+            shapes[annotation["image_id"]].append((values[annotation["category_id"]], region))
+        listed = [(x["file_name"], shapes[x["id"]], (x["height"], x["width"])) for x in coco["images"]]
+        unlisted = shapes.keys() - {image["id"] for image in coco["images"]}
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not a whole COCO file ({error!r}). Export it again.") from error
-    for name, drawn, *size in listed:
-        if drawn:  # The file's own name tells splits apart, as in train.json.
-            yield f"{path.stem}/{name}", functools.partial(_drawn, drawn, size, path)
+    if unlisted:
+        ids = some_of(map(repr, unlisted), 3)
+        raise UserError(f"{path} has annotations of images that it does not list: {ids}. Export it again.")
+    for name, drawn, size in listed:
+        yield name, functools.partial(_drawn, drawn, size, path), bool(drawn)
 
 
-def from_labelme(file: Json, path: epath.Path, numbers: Numbers) -> Callable[[], np.ndarray]:
+def _require_drawable(annotations: Sequence[Json], names: dict[Any, str], path: epath.Path) -> None:
+    if unnamed := [x for x in annotations if x.get("category_id") not in names]:
+        raise UserError(
+            f"{len(unnamed)} annotations in {path} have no category, such as one of image "
+            f"{unnamed[0]['image_id']}. Give each shape a category, and export it again."
+        )
+    if boxes := [names[x["category_id"]] for x in annotations if not x.get("segmentation")]:
+        raise UserError(
+            f"{len(boxes)} annotations in {path} have a box or keypoints and no outline: "
+            f"{some_of(set(boxes))}. Draw them as polygons or masks, or remove them."
+        )
+    polygons = [x["segmentation"] for x in annotations if isinstance(x["segmentation"], list)]
+    if lines := sum(len(polygon) < 6 for each in polygons for polygon in _as_polygons(each)):
+        log.warning("Passing over %d polygons in %s that have under three points.", lines, path)
+
+
+def from_labelme(file: Json, path: epath.Path, numbers: Numbers) -> Reader:
     try:
+        for shape in file["shapes"]:
+            if (kind := shape.get("shape_type") or "polygon") not in (*_CORNERED, "circle", "mask"):
+                raise UserError(
+                    f"In {path}, {shape['label']} is a {kind}, which has no area. "
+                    "Draw it as a polygon, or remove it."
+                )
         shapes: list[Shape] = [
             (numbers[x["label"]], functools.partial(_labelme_region, x)) for x in file["shapes"]
         ]
@@ -61,18 +103,25 @@ def from_labelme(file: Json, path: epath.Path, numbers: Numbers) -> Callable[[],
         raise UserError(f"{path} is not a whole LabelMe file ({error!r}). Save it again.") from error
 
 
+def _as_polygons(segmentation: list[Any]) -> list[list[float]]:
+    """Some tools leave out the list round a single polygon."""
+    return [segmentation] if segmentation and isinstance(segmentation[0], int | float) else segmentation
+
+
 def coco_region(segmentation: Any, height: int, width: int) -> np.ndarray:
     """Polygons, or run lengths in either of their forms."""
     from pycocotools import mask
 
     if isinstance(segmentation, dict):
         if list(map(int, segmentation["size"])) != [height, width]:
-            raise ValueError("its run lengths are for another size")
+            is_turned = list(map(int, segmentation["size"])) == [width, height]
+            other = "the photo turned, as by its EXIF rotation" if is_turned else "another size"
+            raise ValueError(f"its run lengths are for {other}")
         is_plain = isinstance(segmentation["counts"], list)
         runs = segmentation | {"size": [height, width]}  # some tools write 100.0
         return mask.decode(mask.frPyObjects(runs, height, width) if is_plain else runs) > 0
     # pycocotools crashes on a polygon of two points.
-    if not (polygons := [polygon for polygon in segmentation if len(polygon) >= 6]):
+    if not (polygons := [polygon for polygon in _as_polygons(segmentation) if len(polygon) >= 6]):
         return np.zeros((height, width), bool)
     return mask.decode(mask.merge(mask.frPyObjects(polygons, height, width))) > 0
 
@@ -82,9 +131,9 @@ def _labelme_region(shape: Json, height: int, width: int) -> np.ndarray:
     if kind == "rectangle":
         (left, top), (right, bottom) = points.min(axis=0), points.max(axis=0)
         points = np.array([left, top, right, top, right, bottom, left, bottom])
-    if kind in ("polygon", "rectangle", "oriented_rectangle", "rotation"):
+    if kind in _CORNERED:
         return coco_region([points.ravel().tolist()], height, width)
-    canvas = Image.new("1", (width, height))  # points and lines have no area, and leave it empty
+    canvas = Image.new("1", (width, height))
     if kind == "circle":
         ImageDraw.Draw(canvas).circle(points[0].tolist(), math.dist(*points), fill=1)
     if kind == "mask":

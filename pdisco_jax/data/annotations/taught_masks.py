@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
-from pdisco_jax.data.annotations.coloured_masks import UNLABELLED
+from pdisco_jax.data.annotations.mask_files import MaskSet
+from pdisco_jax.data.annotations.mask_values import UNLABELLED, renumbered
 from pdisco_jax.data.annotations.part_names import (
     KnownParts,
     default_name,
@@ -17,7 +18,7 @@ from pdisco_jax.data.annotations.part_names import (
     renumbering,
     with_added_parts,
 )
-from pdisco_jax.data.annotations.true_masks import MaskSet, Reader, require_fitting_masks
+from pdisco_jax.data.annotations.true_masks import require_fitting_masks
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
 from pdisco_jax.data.folders.listing import files_under
 from pdisco_jax.runtime.errors import UserError, some_of
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 
 COCO_FILE = "annotations.json"  # beside the masks that `predict` writes
 MAX_TAUGHT = 500
-_MOST_UNNAMED = 64  # values in PNG masks. More are the grey edges of a soft brush
 
 
 def with_taught_masks(
@@ -62,7 +62,7 @@ def with_taught_masks(
         numbering[1 : len(numbers) + 1] = numbers
 
     taught = [
-        dataclasses.replace(x, mask=None, taught_mask=functools.partial(_renumbered, x.mask, numbering))
+        dataclasses.replace(x, mask=None, taught_mask=functools.partial(renumbered, x.mask, numbering))
         for x in examples
         if x.mask
     ]
@@ -141,11 +141,6 @@ def _with_masks(dataset: Dataset, masks: MaskSet) -> list[Example]:
     """The examples that have one of these masks, each with it as its `mask`."""
     examples = [example for split in SPLITS for example in getattr(dataset, split)]
     readers = masks.matched([example.name for example in examples])
-    used = set(readers)
-    if strays := [name for name, read in masks.masks if read not in used]:
-        log.warning(
-            "Passing over %d masks whose photos are not in the data: %s.", len(strays), some_of(strays, 3)
-        )
     masked = [dataclasses.replace(x, mask=read) for x, read in zip(examples, readers, strict=True) if read]
     require_fitting_masks(masked)
     return masked
@@ -166,25 +161,16 @@ def _parts_of(
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """What each of the 256 stored values means, and the parts' names, of which object masks have none."""
     drawn, numbering = sorted(values - {0, UNLABELLED}), np.arange(256, dtype=np.uint8)
-    if not values - {0}:
+    if not drawn:
         raise UserError("The masks to teach are empty. Draw the object or its parts in some.")
     if len(drawn) == 1 and are_named and drawn[0] <= len(known) and len(known) > 1:
         raise UserError(
             f"The masks to teach show only {known[drawn[0] - 1]}. Draw every part that a photo shows."
         )
     if len(drawn) < 2:
-        numbering[drawn or UNLABELLED] = 1
+        numbering[drawn] = 1
         return numbering, ()
-    if not are_named and len(drawn) > _MOST_UNNAMED:
-        raise UserError(f"The masks to teach have {len(drawn)} values. Save them with hard edges.")
-    if not are_named and drawn[-1] > max(_MOST_UNNAMED, len(known)):  # grey levels, and not part numbers
-        numbering[drawn] = np.arange(1, len(drawn) + 1)
-        drawn = list(range(1, len(drawn) + 1))
     parts = (*names, *map(default_name, range(len(names) + 1, drawn[-1] + 1)))
     if unseen := [name for n, name in enumerate(parts, start=1) if n not in drawn and n > len(known)]:
         log.warning("No mask to teach shows %s, which the model therefore cannot find.", some_of(unseen))
     return numbering, parts
-
-
-def _renumbered(read: Reader, numbering: np.ndarray) -> np.ndarray:
-    return numbering[read()]

@@ -12,10 +12,12 @@ import numpy as np
 from etils import epath
 
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example
-from pdisco_jax.data.folders.label_tables import TABLE_SUFFIXES, LabelTable, divide_alike
+from pdisco_jax.data.folders.label_tables import LabelTable, divide_alike
 from pdisco_jax.data.folders.layouts import AS_CLASSES, Path, classes_in, divide
 from pdisco_jax.data.folders.listing import files_under, photos_among
+from pdisco_jax.data.folders.photo_columns import AmbiguousTable
 from pdisco_jax.data.folders.stray_masks import without_masks
+from pdisco_jax.data.folders.table_files import TABLE_SUFFIXES
 from pdisco_jax.data.images.photos import Photo
 from pdisco_jax.data.images.scans import copy_groups, scan
 from pdisco_jax.runtime.errors import UserError, some_of
@@ -33,6 +35,7 @@ class Reading:
     label_column: str = ""
     layout: str = ""
     near_copies: bool = True
+    photo_column: str = ""
 
 
 def read(root: epath.Path, reading: Reading) -> Dataset | None:
@@ -47,14 +50,14 @@ def read(root: epath.Path, reading: Reading) -> Dataset | None:
         return None
     photos = without_masks(photos, is_sure=bool(reading.layout or reading.labels))
     names = ["/".join(path) for path in photos]
-    table = LabelTable.read(reading.labels, names) if reading.labels else None
+    table = LabelTable.read(reading.labels, names, reading.photo_column) if reading.labels else None
     if table and (listed := table.splits()):
         splits = {x: {path: path for path, y in zip(photos, listed, strict=True) if y == x} for x in SPLITS}
     else:
         splits = divide(photos, reading.layout)
     if table:
         classes = dict(zip(photos, table.classes(reading.label_column), strict=True))
-        _pass_over(f"rows of {table.origin} that name no photo", table.unmatched)
+        table.log_matches()
     else:
         classes = classes_in(splits, reading.layout)
     if not (table or reading.layout):
@@ -123,11 +126,15 @@ def _refuse_unread_tables(files: list[epath.Path], photos: list[str], classes: l
     for file in sorted(tables, key=lambda file: len(file.parts))[:_MOST_TABLES]:
         try:
             table = LabelTable.read([file], photos)
+        except AmbiguousTable:
+            is_unread = are_numbered
         except UserError:
             continue
-        columns = [x for heading in table.headings if len(set(x := table.column(heading)) - {None}) > 1]
-        is_used = any(divide_alike(column, classes) for column in columns)
-        if columns and not is_used and (are_numbered or table.class_headings):
+        else:
+            columns = [x for x in map(table.column, table.headings) if len(set(x) - {None}) > 1]
+            is_used = any(divide_alike(column, classes) for column in columns)
+            is_unread = bool(columns) and not is_used and (are_numbered or bool(table.class_headings))
+        if is_unread:
             layout = "unlabelled" if len(set(classes) - {None}) < 2 else "classes, or --layout train=FOLDER"
             raise UserError(
                 f"{file} lists these photos. For its classes give --labels {file}; else --layout {layout}."

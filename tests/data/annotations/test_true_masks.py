@@ -8,7 +8,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from pdisco_jax import UserError
-from pdisco_jax.data.annotations.true_masks import MaskSet
+from pdisco_jax.data.annotations.mask_files import MaskSet
 from tests.layouts import write
 
 NAMES = ("owl/1", "jay/1", "jay/m\u00e9sange")

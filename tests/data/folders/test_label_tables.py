@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pdisco_jax
+from pdisco_jax.data.folders.label_tables import LabelTable
 from tests.layouts import write, write_photos
 
 TRUTH = {"001.jpg": "m\u00e9sange", "002.JPG": "owl, barn", "003.jpg": "m\u00e9sange", "010.jpg": "owl, barn"}
@@ -62,6 +64,15 @@ def test_a_table_is_read_as_spreadsheets_save_it(
         ("file,label\n1,jay\n1,owl", "two rows for 1 that differ"),
         ("file,label\n1,jay\n2,owl,barn", "more cells than headings for 2"),
         ("file,label\n1,Jay\n2,jay", "'Jay', 'jay'"),
+        ("file,species,length,species\n1,jay,3,oak\n2,owl,4,oak", r"'species \(column 2\)', .*\(column 4\)"),
+        ("file,date\n1,2026-05-01\n2,2026-05-01\n3,2026-05-02", "Give --label-column: 'date'"),
+        ("file,species,site\n1,,a\n2,,a\n3,,b", "Give --label-column: 'site'"),
+        ("file,notes\n1,wet\n2,torn\n3,by the road", "Give --label-column: 'notes'"),
+        ("file,jay,owl\n1,1,0\n2,1,1\n3,0,1", "Give --label-column: 'jay', 'owl'"),
+        ("id,rank,label\n1,3,jay\n2,1,owl\n3,2,jay", "'id' or 'rank'. Give --photo-column"),
+        (",specimen,label\n1,A7,jay\n2,B4,owl\n3,C1,jay", "Only the row numbers"),
+        ('file,label,notes\n1,jay,"wet\n2,owl\n3,jay,a "b', "Line 2 .* quote that is not closed"),
+        ("file,label,split,set\n1,jay,train,test\n2,owl,train,train", "split and set .* other splits"),
         ("file,label\na.jpg,jay", "No cell of .* names a photo"),
         ("file,label,split\n1,jay,train\n2,owl,tset", "the split 'tset'"),
     ],
@@ -102,3 +113,99 @@ def test_a_row_never_labels_its_namesake_in_another_folder(tmp_path):
         write_photos(tmp_path, ["a/1.jpg", "a/2.jpg", "b/2.jpg"]) / "t.csv", "b/1.jpg,x\na/2.jpg,y\nb/2.jpg,z"
     )
     assert classes_of(pdisco_jax.dataset(tmp_path, tmp_path / "t.csv")) == {"a/2.jpg": "y", "b/2.jpg": "z"}
+
+
+BIRDS = ("heron", "robin", "wren")
+
+
+def read(folder, text, photos, **options):
+    write(folder / "labels.csv", text)
+    return LabelTable.read([folder / "labels.csv"], photos, **options)
+
+
+@settings(max_examples=300)
+@given(
+    order=st.permutations(range(8)),
+    first=st.sampled_from([0, 1, 5, 9000]),
+    index=st.sampled_from([None, "", "index", "Unnamed: 0", "as R writes", "n", "id"]),
+    counts_from=st.sampled_from([0, 1]),
+    heading=st.sampled_from(["id", "photo", "specimen", "gbifID"]),
+    extras=st.lists(st.sampled_from(["length", "taxon_id", "notes", "species"]), unique=True),
+    names=st.sampled_from([BIRDS, ("\u03b1", "\u03b2", "\u22655")]),
+    separator=st.sampled_from(",;\t"),
+    is_quoted=st.booleans(),
+    random=st.randoms(use_true_random=False),
+)
+def test_a_table_of_numbered_photos_is_read_as_meant_or_refused(
+    order, first, index, counts_from, heading, extras, names, separator, is_quoted, random
+):
+    notes = ['"Old pond', 'a 5" gap', 'by the ditch"', "field", "two\nlines" if is_quoted else "wood"]
+    cells = {
+        "length": lambda n: random.randrange(12),
+        "taxon_id": lambda n: n % 3,
+        "notes": lambda n: random.choice(notes),
+        "species": lambda n: f"plant{n % 2}",
+    }
+    columns = [(heading, [first + n for n in order]), ("species", [names[n % 3] for n in order])]
+    columns += [(extra, list(map(cells[extra], order))) for extra in extras]
+    random.shuffle(columns)
+    if index is not None:
+        columns.insert(0, (index, range(counts_from, counts_from + 8)))
+    rows = [[x for x, _ in columns if x != "as R writes"], *zip(*(x for _, x in columns), strict=True)]
+    if is_quoted:
+        csv.writer(file := io.StringIO(), delimiter=separator).writerows(rows)
+    text = file.getvalue() if is_quoted else "".join(separator.join(map(str, x)) + "\n" for x in rows)
+
+    is_plain = index not in ("n", "id") and not {"length", "species"} & set(extras)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            classes = read(Path(folder), text, [f"{first + n}.jpg" for n in range(8)]).classes()
+        except pdisco_jax.UserError:
+            if is_plain:
+                raise
+        else:
+            assert classes == [names[n % 3] for n in range(8)]
+
+
+@pytest.mark.parametrize(
+    ("headings", "row"),
+    [
+        ("id,scientific_name,taxon_id", lambda n: f"{n},{BIRDS[n % 3]},{400 + n % 3}"),
+        ("image,heron,robin,wren", lambda n: f"{n}," + ",".join(str(float(n % 3 == x)) for x in range(3))),
+        ('"file"\t"species"', lambda n: f'"{n - 9}"\t"{n}.jpg"\t"{BIRDS[n % 3]}"'),
+    ],
+)
+def test_classes_get_their_names_from_inaturalist_one_hot_columns_and_r(tmp_path, headings, row):
+    text, photos = "\n".join([headings, *map(row, range(10, 16))]), [f"{n}.jpg" for n in range(10, 16)]
+    assert read(tmp_path, text, photos).classes() == [BIRDS[n % 3] for n in range(10, 16)]
+
+
+def test_flags_settle_the_photos_column_and_one_hot_classes(photos, tmp_path):
+    write(path := tmp_path / "t.csv", "id,rank,jay,owl,wet\n1,3,1,0,1\n2,1,0,1,1\n3,2,0,1,0")
+    data = pdisco_jax.dataset(photos, path, photo_column="Rank", label_column="jay, owl")
+    assert classes_of(data) == {"001.jpg": "owl", "002.JPG": "owl", "003.jpg": "jay"}
+
+
+def test_a_repeated_heading_keeps_both_columns(tmp_path):
+    table = read(tmp_path, "photo,species,species\na.jpg,jay,oak", ["a.jpg"])
+    assert table.rows == [{"species (column 2)": "jay", "species (column 3)": "oak"}]
+    assert table.classes("species (column 3)") == ["oak"]
+
+
+def test_two_sheets_that_name_the_photos_are_refused(photos, tmp_path):
+    book = openpyxl.Workbook()
+    for sheet, label in ((book.active, "jay"), (book.create_sheet("Corrected"), "owl")):
+        sheet.append(["001.jpg", label])
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(pdisco_jax.UserError, match="sheets 'Corrected' and 'Sheet'"):
+        pdisco_jax.dataset(photos, tmp_path / "t.xlsx")
+
+
+def test_the_log_shows_matched_rows_and_names_what_is_left_over(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("pdisco_jax"), "propagate", True)
+    text = "path,species\nnorth/1.jpg,jay\nsouth/1.jpg,fox\nsouth/2.jpg,fox"
+    with caplog.at_level(logging.INFO, "pdisco_jax"):
+        read(tmp_path, text, ["north/1.jpg", "north/2.jpg"]).log_matches()
+    assert "north/1.jpg is its row north/1.jpg (species: jay)" in caplog.text
+    assert "1 photos have no row: north/2.jpg" in caplog.text
+    assert "2 rows name no photo: south/1.jpg, south/2.jpg" in caplog.text

@@ -1,0 +1,132 @@
+"""The values that one mask picture stores: as numbers, as greys, as its alpha channel or as known colours."""
+
+import io
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from etils import epath
+from PIL import Image, ImageOps
+
+from pdisco_jax.config.settings import MAX_PARTS
+from pdisco_jax.data.annotations.mask_values import UNLABELLED, Mask
+from pdisco_jax.data.annotations.polygons import Numbers
+from pdisco_jax.data.images.colours import part_colours
+from pdisco_jax.data.images.files import THREADS, ImageFile
+from pdisco_jax.runtime.errors import UserError
+from pdisco_jax.runtime.files import as_path, decoded
+from pdisco_jax.runtime.threads import in_threads
+
+LABEL_MAP = "labelmap.txt"
+TIFF_SUFFIXES = (".tif", ".tiff")
+Palette = dict[tuple[int, ...], int]  # each colour's value
+MaskSource = str | os.PathLike | Image.Image | np.ndarray
+
+_STRAY = 0.02  # of the pixels, which a soft brush may leave in no part's colour
+
+
+def our_palette() -> Palette:
+    return {(0, 0, 0): 0} | {tuple(x): n for n, x in enumerate(part_colours(MAX_PARTS).tolist(), start=1)}
+
+
+def read_label_map(path: epath.Path, numbers: Numbers) -> Palette:
+    """From CVAT's lines, such as `wing:250,50,83::`."""
+    rows = re.findall(r"(?m)^([^#:\n][^:\n]*):(\d+),(\d+),(\d+):", decoded(path.read_bytes()))
+    return {tuple(map(int, colour)): numbers[name] for name, *colour in rows}
+
+
+def read_mask(source: MaskSource, name: str, palette: Palette | None = None) -> Mask:
+    """A mask's stored values, upright, or an error that names its photo.
+
+    Args:
+      source: a file, a PIL image or an array.
+      name: of the photo.
+      palette: if the picture is in these colours, they count, and not its indices, which an editor may have
+        renumbered. Without one, a picture that has no indices may still be in our own colours.
+    """
+    mask = as_array(source, palette)
+    if mask.dtype == np.uint16 and mask.max(initial=0) == 2**16 - 1:  # white, in 16 bits
+        mask = mask >> 8 if not np.any((mask > 0) & (mask < 2**8)) or len(np.unique(mask)) > 2**8 else mask
+    if mask.ndim != 2 or not mask.size or not np.array_equal(mask, numbers := mask.astype(np.uint8)):
+        raise UserError(
+            f"The mask of {name} is a {mask.dtype} array of shape {mask.shape}. "
+            "It must be [height, width], with whole numbers from 0 to 255 and no colours."
+        )
+    return numbers
+
+
+def as_array(source: MaskSource, palette: Palette | None = None) -> np.ndarray:
+    """As `read_mask`, but unchecked."""
+    if isinstance(source, str | os.PathLike):
+        path = as_path(source)
+        if path.suffix.lower() in TIFF_SUFFIXES:
+            return _read_tiff(path)
+        with ImageFile.at(path).open() as image:
+            return as_array(ImageOps.exif_transpose(image), palette)
+    if not isinstance(source, Image.Image):
+        return np.asarray(source)
+    is_coloured = source.mode in ("RGB", "RGBA") or (source.mode == "P" and palette)
+    if is_coloured and (mask := _by_colour(source, palette or our_palette())) is not None:
+        return mask
+    return _without_channels(source) if source.mode in ("RGB", "RGBA", "LA") else np.asarray(source)
+
+
+def show_our_colours(files: Sequence[epath.Path]) -> bool:
+    """Whether these pictures are in two or more of our parts' colours. One may be ours by chance."""
+    ours = our_palette()
+
+    def parts_in(file: epath.Path) -> set[int]:
+        try:
+            with ImageFile.at(file).open() as image:
+                mask = _by_colour(image, ours) if image.mode in ("P", "RGB", "RGBA") else None
+        except UserError:  # It is named when it is read as a mask.
+            return set()
+        return set() if mask is None else set(np.unique(mask).tolist()) - {0, UNLABELLED}
+
+    seen: set[int] = set()
+    for parts in in_threads(parts_in, files, THREADS):
+        seen |= parts
+        if len(seen) > 1:
+            return True
+    return False
+
+
+def _read_tiff(path: epath.Path) -> np.ndarray:
+    """Pillow does not read every type of integer that napari and ImageJ save."""
+    import tifffile
+
+    try:
+        values = np.squeeze(tifffile.imread(io.BytesIO(path.read_bytes())))
+    except Exception as error:  # Its decoders have errors of their own.
+        raise UserError(f"Cannot read {path} ({error}). Save it again, or as PNG.") from error
+    is_picture = values.dtype == np.uint8 and values.shape[2:] in ((3,), (4,))
+    return as_array(Image.fromarray(values)) if is_picture else values
+
+
+def _without_channels(image: Image.Image) -> np.ndarray:
+    """Greys, or the alpha of a silhouette or a cut-out photo. Other colours stay, and are refused later."""
+    pixels = np.array(image.convert("RGBA"))
+    colours, alpha = pixels[..., :3], pixels[..., 3]
+    if alpha.min() < alpha.max():
+        opaque = np.unique(pixels.view("<u4")[..., 0][alpha == alpha.max()])
+        is_black_and_white = len(opaque) > 1 and (np.ptp(colours, axis=-1) == 0).all() and 0 in opaque & 0xFF
+        if len(opaque) == 1 or (len(opaque) > 2**6 and not is_black_and_white):
+            return alpha
+        colours[2 * alpha.astype(int) <= alpha.max()] = 0
+    return colours[..., 0] if (colours == colours[..., :1]).all() else colours
+
+
+def _by_colour(image: Image.Image, palette: Palette) -> Mask | None:
+    """The mask, if the image is in the palette's colours."""
+    pixels = np.array(image.convert("RGBA"))
+    is_silhouette = not pixels[..., :3].any() and pixels[..., 3].min() < pixels[..., 3].max()
+    pixels[pixels[..., 3] == 0] = 0  # erased
+    codes, known = pixels.view("<u4")[..., 0] & 0xFFFFFF, np.array(list(palette)) @ [1, 2**8, 2**16]
+    order = np.argsort(known)
+    places = order[np.searchsorted(known[order], codes).clip(max=len(known) - 1)]
+    mask = np.where(known[places] == codes, np.array(list(palette.values()), np.uint8)[places], UNLABELLED)
+    strays = np.count_nonzero(mask == UNLABELLED)
+    is_ours = strays <= _STRAY * mask.size and strays < np.count_nonzero(mask) - strays
+    is_empty = not mask.any() and image.mode != "P" and not is_silhouette
+    return mask.astype(np.uint8) if is_ours or is_empty else None
