@@ -56,6 +56,7 @@ class MaskSet:
         self.numbers = polygons.Numbers({name: n for n, name in enumerate(names, start=1)})
         self.masks: list[Listed] = []
         self._known_parts = len(names)
+        self._are_ours = False  # whether pictures are in our own colours
         self._undrawn: list[Listed] = []  # photos that a file lists with no shape
         self._unread: list[str] = []  # what looks like a mask, and is not taken for one
         for source in map(as_path, sources):
@@ -81,7 +82,9 @@ class MaskSet:
 
         readers = {place: self.masks[place].read for _, place in pairs}
         pictures = [place for place in readers if not self.masks[place].has_categories]
-        meant = as_meant([readers[place] for place in pictures], self.origin, self._known_parts)
+        meant = as_meant(
+            [readers[place] for place in pictures], self.origin, self._known_parts, self._are_ours
+        )
         readers.update(zip(pictures, meant, strict=True))
         if len(pictures) < len(readers):
             log.info("The categories in %s are %s.", self.origin, ", ".join(self.numbers))
@@ -122,7 +125,7 @@ class MaskSet:
                 file for file in pictures if "SegmentationObject" not in file.parts
             ]  # CVAT's instances
         elif any(map(is_output, (root, *root.parents))) or mask_pictures.show_our_colours(pictures):
-            palette = mask_pictures.our_palette()
+            palette, self._are_ours = mask_pictures.our_palette(), True
         for file in pictures:
             read = functools.partial(mask_pictures.read_mask, file, str(file), palette)
             name = str(file.relative_to(root).with_suffix(""))

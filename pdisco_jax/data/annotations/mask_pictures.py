@@ -47,7 +47,7 @@ def read_mask(source: MaskSource, name: str, palette: Palette | None = None) -> 
     """
     mask = as_array(source, palette)
     if mask.dtype == np.uint16 and mask.max(initial=0) == 2**16 - 1:  # white, in 16 bits
-        mask = mask >> 8 if not np.any((mask > 0) & (mask < 2**8)) or len(np.unique(mask)) > 2**8 else mask
+        mask = _in_8_bits(mask)
     if mask.ndim != 2 or not mask.size or not np.array_equal(mask, numbers := mask.astype(np.uint8)):
         raise UserError(
             f"The mask of {name} is a {mask.dtype} array of shape {mask.shape}. "
@@ -60,8 +60,8 @@ def as_array(source: MaskSource, palette: Palette | None = None) -> np.ndarray:
     """As `read_mask`, but unchecked."""
     if isinstance(source, str | os.PathLike):
         path = as_path(source)
-        if path.suffix.lower() in TIFF_SUFFIXES:
-            return _read_tiff(path)
+        if path.suffix.lower() in TIFF_SUFFIXES and (values := _read_label_tiff(path)) is not None:
+            return values
         with ImageFile.at(path).open() as image:
             return as_array(ImageOps.exif_transpose(image), palette)
     if not isinstance(source, Image.Image):
@@ -69,7 +69,9 @@ def as_array(source: MaskSource, palette: Palette | None = None) -> np.ndarray:
     is_coloured = source.mode in ("RGB", "RGBA") or (source.mode == "P" and palette)
     if is_coloured and (mask := _by_colour(source, palette or our_palette())) is not None:
         return mask
-    return _without_channels(source) if source.mode in ("RGB", "RGBA", "LA") else np.asarray(source)
+    if source.mode in ("RGB", "RGBA", "LA") or (source.mode == "P" and _has_only_greys(source)):
+        return _without_channels(source)
+    return np.asarray(source)
 
 
 def show_our_colours(files: Sequence[epath.Path]) -> bool:
@@ -92,16 +94,30 @@ def show_our_colours(files: Sequence[epath.Path]) -> bool:
     return False
 
 
-def _read_tiff(path: epath.Path) -> np.ndarray:
-    """Pillow does not read every type of integer that napari and ImageJ save."""
+def _in_8_bits(mask: np.ndarray) -> np.ndarray:
+    """Greys keep their top 8 bits. Parts' numbers stay, and white beside them is unlabelled."""
+    are_numbers = not np.any((mask >= UNLABELLED) & (mask < 2**16 - 1))
+    return mask.clip(max=UNLABELLED) if are_numbers else mask >> 8
+
+
+def _read_label_tiff(path: epath.Path) -> np.ndarray | None:
+    """A TIFF of plain numbers, of which Pillow knows only some types. None leaves a picture to Pillow."""
     import tifffile
 
     try:
-        values = np.squeeze(tifffile.imread(io.BytesIO(path.read_bytes())))
+        with tifffile.TiffFile(io.BytesIO(path.read_bytes())) as file:
+            page = file.series[0].keyframe
+            is_plain = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel == 1
+            return np.squeeze(file.asarray()) if is_plain else None
     except Exception as error:  # Its decoders have errors of their own.
         raise UserError(f"Cannot read {path} ({error}). Save it again, or as PNG.") from error
-    is_picture = values.dtype == np.uint8 and values.shape[2:] in ((3,), (4,))
-    return as_array(Image.fromarray(values)) if is_picture else values
+
+
+def _has_only_greys(indexed: Image.Image) -> bool:
+    """Programs that shrink a PNG give its greys indices in any order, which then mean nothing."""
+    colours = [colour for _, colour in indexed.convert("RGBA").getcolors() or ()]
+    are_distinct = len(colours) == len(indexed.getcolors() or ())
+    return are_distinct and all(len(set(np.ravel(colour)[:3])) == 1 for colour in colours)
 
 
 def _without_channels(image: Image.Image) -> np.ndarray:

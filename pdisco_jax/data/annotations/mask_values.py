@@ -23,7 +23,7 @@ Reader = Callable[[], Mask]
 Numbering = UInt8[np.ndarray, " 256"]  # what each stored value becomes
 
 _MOST_NUMBERS = 64  # Beyond it, a few values are grey levels that were chosen to be seen.
-_MOST_STRAYS = 16  # values that fill no area. More are blends along soft edges
+_MOST_STRAYS = 2  # grey levels that fill no area, as thin parts may. More are blends along soft edges
 _BRIGHT = 128
 _BORDER_SHARE = 0.9  # A value that covers this much of the pictures' borders is their backdrop.
 
@@ -36,19 +36,23 @@ class Survey(NamedTuple):
     fills_an_area: Bool[np.ndarray, " 256"]  # of 3 x 3 pixels, which a blend along an edge does not
 
 
-def as_meant(readers: Sequence[Reader], origin: str, known_parts: int = 0) -> list[Reader]:
+def as_meant(
+    readers: Sequence[Reader], origin: str, known_parts: int = 0, is_zero_sure: bool = False
+) -> list[Reader]:
     """Readers of the same true masks with the values that they mean, or an error if that is in doubt.
 
     Args:
       readers: of the stored values. One that fails is left to fail where its photo is known.
       origin: the masks' source, for messages.
       known_parts: values up to this are the numbers of a model's parts.
+      is_zero_sure: whether 0 is known to be the background, as in pictures with our own colours.
     """
     survey = _survey(readers)
     if not survey.pixels.any():
         return list(readers)
     numbering = _numbering(survey, origin, known_parts)
-    _require_background(survey, numbering, origin)
+    if not is_zero_sure:
+        _require_background(survey, numbering, origin)
     log.info("In %s, %s.", origin, _describe(survey, numbering))
     return [functools.partial(renumbered, read, numbering) for read in readers]
 
@@ -112,13 +116,14 @@ def _numbering(survey: Survey, origin: str, known_parts: int) -> Numbering:
         return numbering
     if below_255[-1] <= max(_MOST_NUMBERS, known_parts):
         return numbering
-    if np.count_nonzero(~survey.fills_an_area[values]) > _MOST_STRAYS or len(values) > 0.9 * UNLABELLED:
+    are_consecutive = 2 * len(below_255) > below_255[-1]  # as the numbers of very many parts are
+    if are_consecutive and len(values) < 0.9 * UNLABELLED and survey.fills_an_area[values].mean() > 0.5:
+        return numbering
+    if are_consecutive or np.count_nonzero(~survey.fills_an_area[values]) > _MOST_STRAYS:
         raise UserError(
             f"The masks in {origin} have {len(values)} values, as if their parts had soft edges. "
             "Save them with hard edges, as PNG."
         )
-    if 2 * len(below_255) > below_255[-1]:  # most of the numbers from 1, for very many parts
-        return numbering
     if len(values) == 2 and values[-1] == UNLABELLED:
         raise UserError(
             f"The masks in {origin} have the values {values[0]} and 255. Those may be two parts, or an "
@@ -133,7 +138,7 @@ def _require_background(survey: Survey, numbering: Numbering, origin: str) -> No
     pixels, on_border = (np.bincount(numbering, x, 256) / x.sum() for x in (survey.pixels, survey.on_border))
     commonest = int(on_border[:UNLABELLED].argmax())
     stored = int(np.where(numbering == commonest, survey.on_border, -1).argmax())
-    if not pixels[0] and len(np.flatnonzero(pixels[:UNLABELLED])) > 0:
+    if not pixels[0]:
         raise UserError(
             f"The masks in {origin} have no 0, which marks the background. If {stored} is their background, "
             "make it 0."

@@ -153,7 +153,7 @@ def _split_off_headings(cells: Cells, first: int, column: int) -> tuple[list[str
     """A distinct heading for each column, and the rows below them. `first` is the first to name a photo."""
     width = max(map(len, cells[first:]))
     # R writes no heading over its row numbers.
-    has_row_numbers = column > 0 and all(len(row) == width and row[0].isdecimal() for row in cells[first:])
+    has_row_numbers = width > 2 and all(len(row) == width and row[0].isdecimal() for row in cells[first:])
     above = [["", *row] if has_row_numbers and len(row) == width - 1 else row for row in cells[:first]]
 
     def may_be_headings(row: list[str]) -> bool:

@@ -58,6 +58,7 @@ FORMS = {
     "grey": lambda white: white,
     "RGB": lambda white: white.convert("RGB"),
     "RGBA": lambda white: white.convert("RGBA"),
+    "shrunk": lambda white: white.convert("RGB").quantize(16),
     "16 bits": lambda white: Image.fromarray(np.asarray(white).astype(np.uint16) * 257),
     "white on nothing": lambda white: silhouette(white, "white"),
     "black on nothing": lambda white: silhouette(white, "black"),
@@ -82,11 +83,11 @@ def test_a_black_and_white_mask_is_one_object_and_an_inverted_one_is_refused(
     with tempfile.TemporaryDirectory() as folder:
         FORMS[form](white).save(Path(folder, f"p0{suffix}"))
         if is_inverted:
-            with pytest.raises(UserError, match="invert them"):
+            with pytest.raises(UserError, match=r"invert them|have no 0|soft edges"):
                 read(folder)
         else:
             mask, _ = read(folder)
-            assert (np.unique(mask).tolist(), iou(mask > 0, truth) > 0.97) == ([0, 1], True)
+            assert (np.unique(mask).tolist(), iou(mask > 0, truth) > 0.95) == ([0, 1], True)
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,9 @@ def test_a_correction_from_any_tool_keeps_the_models_numbers(tmp_path, tool):
     ("values", "parts", "seen"), [((0, 255), 0, (0, 1)), ((7, 255), 0, (1, 255)), ((100, 200), 2, (1, 2))]
 )
 def test_one_value_is_the_object_and_several_are_parts(tmp_path, values, parts, seen):
-    Image.fromarray(np.array(values, np.uint8)[HALVES - 1]).save(tmp_path / "a.png")
+    mask = np.array(values, np.uint8)[HALVES - 1]
+    mask[30:] = 0
+    Image.fromarray(mask).save(tmp_path / "a.png")
     data = with_taught_masks(
         pdisco_jax.dataset(write_photos(tmp_path / "p", ["a.jpg"])), [tmp_path / "a.png"]
     )

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from pdisco_jax import UserError
+from pdisco_jax import UserError, cli
 from pdisco_jax.data.annotations.mask_files import MaskSet
 from tests.layouts import write
 
@@ -99,7 +99,7 @@ def test_a_photo_without_a_mask_has_none_and_one_mask_never_serves_two(tmp_path)
         MaskSet([tmp_path]).matched(["owl/1.jpg", "jay/1.jpg"])
 
 
-def test_mistakes_are_one_line(tmp_path, refusal):
+def test_mistakes_end_in_one_line(tmp_path, capsys):
     found = write_png(tmp_path / "found")
     write(tmp_path / "cut.json", b'{"annotations": []}')
     Image.fromarray(drawn(0)).save(tmp_path / "other.png")
@@ -111,4 +111,6 @@ def test_mistakes_are_one_line(tmp_path, refusal):
         (write_png(tmp_path / "colours", colours), "no colours"),
         (write_png(tmp_path / "turned", [drawn(0).T] * 3), "axes swapped"),
     ):
-        assert message in refusal("score", found, truth)
+        assert cli.main(["score", str(found), str(truth)]) == 1
+        _, error = capsys.readouterr().err.split("error: ")  # The log of what was matched may come before.
+        assert (message in error, len(error.splitlines())) == (True, 1)

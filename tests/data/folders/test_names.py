@@ -41,7 +41,7 @@ def test_a_name_that_a_tool_changed_finds_its_photo(photo, name):
     ],
 )
 def test_a_tie_is_refused(photos, names):
-    with pytest.raises(UserError, match="may (mean|be of)"):
+    with pytest.raises(UserError, match=r"may (mean|be of)"):
         matched(photos, names)
 
 
