@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Sends this checkout's last commit to every host of a TPU VM or pod, installs it, and trains.
+# Sends this checkout's last commit to every host of a TPU VM or pod, installs it, and starts training.
+# The run goes on when this script or its connection ends. Each host logs to ~/pdisco.log.
 #
 #   tools/launch_tpu.sh TPU_NAME ZONE --config=cub --workdir=gs://BUCKET/runs/cub
 #
@@ -15,5 +16,7 @@ git -C "$(dirname "$0")/.." archive --format=tar --prefix=pdisco_jax/ --output="
 gcloud compute tpus tpu-vm scp "$archive" "$name":pdisco_jax.tar --zone="$zone" --worker=all
 gcloud compute tpus tpu-vm ssh "$name" --zone="$zone" --worker=all \
   --command="tar xf pdisco_jax.tar && EXTRA=tpu pdisco_jax/tools/setup.sh"
+train=".venv/bin/pdisco train --distributed $(printf '%q ' "$@")"
 gcloud compute tpus tpu-vm ssh "$name" --zone="$zone" --worker=all \
-  --command="cd pdisco_jax && .venv/bin/pdisco train --distributed $(printf '%q ' "$@")"
+  --command="cd pdisco_jax && { nohup $train >>~/pdisco.log 2>&1 </dev/null & }"
+echo "Started. To follow it: gcloud compute tpus tpu-vm ssh $name --zone=$zone --command='tail -f pdisco.log'"

@@ -11,8 +11,11 @@ from typing import Self
 
 import numpy as np
 
+from pdisco_jax.data.images.copies import copies_among, copy_groups, fingerprints_of
 from pdisco_jax.data.images.files import ImageFile, digests
-from pdisco_jax.data.images.scans import copies_among, copy_groups, fingerprints_of, require_readable
+from pdisco_jax.data.images.intensity import Intensity, Scale
+from pdisco_jax.data.images.photos import Photo, scale_of
+from pdisco_jax.data.images.scans import require_readable
 from pdisco_jax.runtime.errors import UserError, some_of
 
 log = logging.getLogger(__name__)
@@ -61,6 +64,7 @@ class Dataset:
     near_copies: bool = True  # whether a photo that looks like another counts as its copy
     taught: Sequence[Example] = ()  # the photos that have a mask to learn from
     taught_parts: tuple[str, ...] = ()  # the names of the parts in those masks; empty if they are of objects
+    intensity: Intensity = None  # of its deep images
 
     def split(self, name: str) -> Sequence[Example]:
         if not (examples := getattr(self, name) if name in SPLITS else ()):
@@ -166,6 +170,21 @@ class Dataset:
         left_out = {id(held[n]) for n in copies}
         validation, test = ([x for x in y if id(x) not in left_out] for y in (self.validation, self.test))
         return dataclasses.replace(self, validation=validation, test=test)
+
+    def with_intensity(self, intensity: Intensity) -> Self:
+        """Shows its deep images by this scale."""
+
+        def shown(example: Example) -> Example:
+            if not isinstance(example.image, Photo):
+                return example
+            return dataclasses.replace(example, image=example.image.with_intensity(intensity))
+
+        train, validation, test = (list(map(shown, getattr(self, split))) for split in SPLITS)
+        return dataclasses.replace(self, train=train, validation=validation, test=test, intensity=intensity)
+
+    def measure_scale(self) -> Scale | None:
+        """The scale that its deep images need, if it has any."""
+        return scale_of(example.image for split in SPLITS for example in getattr(self, split))
 
     def without_labels(self) -> Self:
         train, validation, test = (

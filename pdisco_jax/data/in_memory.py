@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from PIL import ImageOps
 
 from pdisco_jax.data.annotations.mask_pictures import read_mask
 from pdisco_jax.data.annotations.mask_values import as_meant
@@ -81,7 +82,11 @@ def _photo(index: int, source: Source) -> Photo:
 
 
 def _encoded(source: Source) -> bytes:
-    as_shown(as_image(source), "An image").save(file := io.BytesIO(), "PPM")
+    image, file = as_image(source), io.BytesIO()
+    if image.mode.startswith(("I", "F")):  # A deep image waits for the scale of the whole set.
+        ImageOps.exif_transpose(image).save(file, "TIFF")
+    else:
+        as_shown(image, "An image").save(file, "PPM")
     return file.getvalue()
 
 

@@ -105,8 +105,8 @@ def _start_on_the_cpu() -> None:
 
 
 def _follow_the_parent(*_: int) -> None:
-    """A worker outlasts Ctrl-C and SIGTERM, while the run saves, and never outlasts the run."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    """A worker outlasts a signal to stop, while the run saves, and never outlasts the run."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 
     def leave_with_the_parent() -> None:

@@ -1,8 +1,9 @@
 """The model that `pdisco_jax.load` returns."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -178,6 +179,15 @@ class _Row(NamedTuple):
 
 def _as_many(images: Source | Iterable[Source]) -> Iterable[Source]:
     """One image stands for a list of one."""
-    if len(getattr(images, "shape", ())) in (2, 3):
-        return [np.asarray(images)]
-    return [images] if isinstance(images, str | os.PathLike | Image.Image) else images
+    if shape := getattr(images, "shape", ()):
+        return [np.asarray(images)] if len(shape) in (2, 3) else list(np.asarray(images))
+    if isinstance(images, str | os.PathLike | Image.Image):
+        return [images]
+    if isinstance(images, Sequence):
+        return images
+    # Paths and deep images are listed, so that they can share a scale. Others may be too many to hold.
+    first = list(itertools.islice(rest := iter(images), 1))
+    is_listed = any(
+        isinstance(x, str | os.PathLike) or getattr(x, "mode", "").startswith(("I", "F")) for x in first
+    )
+    return [*first, *rest] if is_listed else itertools.chain(first, rest)

@@ -120,7 +120,8 @@ class Encoder:
         keys = []
         for example in examples:
             seed = example.index if encoding.is_drawn or encoding.noisy else None
-            own = type(example.image).__name__, example.image.digest, encoding.view.crop(example).region, seed
+            reading = type(example.image).__name__, getattr(example.image, "intensity", None)
+            own = reading, example.image.digest, encoding.view.crop(example).region, seed
             keys.append(hashlib.sha256(f"{shared}{own}".encode()).hexdigest())
         return keys
 

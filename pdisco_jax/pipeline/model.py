@@ -13,6 +13,7 @@ from pdisco_jax.backbones.base import Grids, Params, within
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.data.annotations.part_names import default_name
 from pdisco_jax.data.dataset import Fingerprints
+from pdisco_jax.data.images.intensity import Intensity
 from pdisco_jax.data.views import Normalisation
 from pdisco_jax.masks import crf
 from pdisco_jax.masks.localizer import Localizer
@@ -49,6 +50,7 @@ class PartModel(struct.PyTreeNode):
       refiner: gives the head's maps the object's true outline.
       parts: their names and merges.
       calibration: the temperature, and the thresholds of the flags.
+      intensity: the scale of its deep training images, by which it shows others too.
       method: the name of the method that trained it.
       class_names: None for the authors' checkpoints, which hold no names, and for a model with no labels.
       trained_on: by which it knows its training photos again.
@@ -61,6 +63,7 @@ class PartModel(struct.PyTreeNode):
     refiner: CrfRefiner | None = None
     parts: Parts = struct.field(pytree_node=False, default_factory=Parts)
     calibration: Calibration = struct.field(pytree_node=False, default_factory=Calibration)
+    intensity: Intensity = struct.field(pytree_node=False, default=None)
     method: str = struct.field(pytree_node=False, default="")
     class_names: tuple[str, ...] | None = struct.field(pytree_node=False, default=None)
     trained_on: Fingerprints = struct.field(pytree_node=False, default=frozenset(), repr=False)

@@ -6,7 +6,7 @@ the objects' regions follow. Then `programs.segment` sees each object's crop.
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 
 import numpy as np
 from jax.sharding import Mesh
@@ -14,7 +14,8 @@ from jax.sharding import Mesh
 from pdisco_jax.data.crops import Crop, ObjectCrop
 from pdisco_jax.data.dataset import Example
 from pdisco_jax.data.images.files import DECODED_PIXELS, THREADS
-from pdisco_jax.data.images.photos import BYTES_PER_PIXEL, Decoded, Source, open_photo, settled
+from pdisco_jax.data.images.intensity import Intensity
+from pdisco_jax.data.images.photos import BYTES_PER_PIXEL, Decoded, Source, open_photo, scale_of, settled
 from pdisco_jax.masks.localizer import tile_regions
 from pdisco_jax.pipeline import programs
 from pdisco_jax.pipeline.batch_size import choose_batch_size
@@ -58,7 +59,11 @@ class Runner:
         self._view = model.network.view
 
     def stream(
-        self, sources: Iterable[Source], whole: bool = False, skip_unreadable: bool = False
+        self,
+        sources: Iterable[Source],
+        whole: bool = False,
+        skip_unreadable: bool = False,
+        intensity: Intensity = None,
     ) -> Iterator[PhotoResult]:
         """Each photo's result, in order, on this host alone. Its memory does not grow with their number.
 
@@ -67,22 +72,27 @@ class Runner:
           whole: whether a model that sees the centre square sees the rest too, as a mask needs. With a
             localiser it has no effect, since all that lies outside the objects' crops is background.
           skip_unreadable: whether a photo that cannot be read is logged and left out, and not raised.
+          intensity: for deep images. By default it is `intensity_for` these sources.
         """
-        cropped = self.crops(sources, whole, skip_unreadable)
+        cropped = self.crops(sources, whole, skip_unreadable, intensity)
         segmented = self._stream_pass(programs.segment, cropped, self._batcher_for(sources), skip_unreadable)
         for (example, crops), outputs in segmented:
             yield PhotoResult.of(self.model, example, crops, outputs)
 
     def crops(
-        self, sources: Iterable[Source], whole: bool = False, skip_unreadable: bool = False
+        self,
+        sources: Iterable[Source],
+        whole: bool = False,
+        skip_unreadable: bool = False,
+        intensity: Intensity = None,
     ) -> Iterator[Cropped]:
         """The first half of `stream`: opens each photo, and finds its objects."""
-        batcher = self._batcher_for(sources)
+        batcher, intensity = self._batcher_for(sources), intensity or self.intensity_for(sources)
         most_bytes = min(HELD_BYTES // batcher.batch_size, _MOST_HELD_BYTES)
 
         def open_source(place: tuple[int, Source]) -> Example:
             index, source = place
-            photo = open_photo(source, self._view.size, most_bytes)
+            photo = open_photo(source, self._view.size, most_bytes, intensity)
             photo.size()  # read here, in a thread, and then remembered
             return Example(f"photo {index}", None, photo, index=index)
 
@@ -98,6 +108,10 @@ class Runner:
         for (example, _), scores in self._stream_pass(programs.localize, tiled, batcher, skip_unreadable):
             regions = self.model.localizer.regions(np.stack(scores), example.image.size())
             yield example, [ObjectCrop(region, self._view.size) for region in regions]
+
+    def intensity_for(self, sources: Iterable[Source]) -> Intensity:
+        """The model's scale for deep images, or else theirs. An iterator cannot be read ahead to find it."""
+        return self.model.intensity or (scale_of(sources) if isinstance(sources, Sequence) else "full")
 
     def _batcher_for(self, sources: Iterable[Source]) -> Batcher:
         """A few photos get a small batch, since an accelerator's own would be nearly all padding."""

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request, so that the loop can save before it stops."""
+"""Turns SIGTERM, Ctrl-C and a closed terminal into a request, so that the loop can save before it stops."""
 
 import contextlib
 import logging
@@ -51,7 +51,10 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # the only one that Python lets listen
-            self._usual = {x: signal.signal(x, self._note) for x in (signal.SIGINT, signal.SIGTERM)}
+            heard = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup, where the run goes on
+                heard.append(signal.SIGHUP)
+            self._usual = {number: signal.signal(number, self._note) for number in heard}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -64,4 +67,8 @@ class StopRequest:
 
     def stop(self, step: int) -> None:
         log.info("Stopping after step %d. Run the same command again to resume.", step)
-        raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+        raise (
+            KeyboardInterrupt
+            if self.signal == signal.SIGINT
+            else SystemExit(128 + (self.signal or signal.SIGTERM))
+        )

@@ -225,6 +225,7 @@ def _with_names(model: PartModel, config: Config, dataset: Dataset, parent: Part
         parts = Parts(tuple("" if name == default_name(number) else name for number, name in names))
     return model.replace(
         parts=parts,
+        intensity=dataset.intensity,
         method=config.method,
         class_names=dataset.class_names or None,
         trained_on=dataset.training_fingerprints() | (parent.trained_on if parent else frozenset()),

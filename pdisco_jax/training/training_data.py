@@ -13,6 +13,7 @@ from pdisco_jax.data.annotations.part_names import KnownParts
 from pdisco_jax.data.annotations.taught_masks import with_taught_masks, without_taught_in_scores
 from pdisco_jax.data.annotations.true_masks import require_fitting_masks
 from pdisco_jax.data.dataset import SPLITS, Dataset, Example, with_small_classes_repeated
+from pdisco_jax.data.images.intensity import wider
 from pdisco_jax.data.images.scans import require_readable
 from pdisco_jax.data.sources import open_configured
 from pdisco_jax.methods.base import Method
@@ -38,6 +39,7 @@ def open_training_data(
     """The `given` data or else the config's. Masks of parts also set the config's `model.num_parts`."""
     dataset = open_configured(config.data, given, migrations.earlier_split(workdir))
     require_readable([example.image for split in SPLITS for example in getattr(dataset, split)])
+    dataset = dataset.with_intensity(wider(parent.intensity if parent else None, dataset.measure_scale()))
     if len(dataset.class_names) == 1:
         log.info(
             "All photos are of one class, %r, so the model finds parts and has no classifier.",

@@ -96,6 +96,7 @@ def flags(model: PartModel) -> str:
         f"--image_size {model.network.spec.image_size} --modulation_type {config['modulation_type']}",
         *(f"--{name}" for name in ("gumbel_softmax", "gumbel_softmax_hard") if config[name]),
         f"--gumbel_softmax_temperature {config['gumbel_softmax_temperature']}",
+        "--center_crop",  # for evaluate_parts.py, which otherwise keeps each photo's own shape
     ]
     return " ".join(words)
 

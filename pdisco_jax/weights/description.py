@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pdisco_jax.data.images.intensity import Intensity
+
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -17,6 +19,7 @@ class Preprocessing(_Strict):
     second_look: bool  # whether it has a localiser and a refiner
     mean: tuple[float, float, float]
     std: tuple[Positive, Positive, Positive]
+    intensity: Intensity
 
 
 class StoredParts(_Strict):

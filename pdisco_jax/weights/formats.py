@@ -7,7 +7,7 @@ from etils import epath
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import read_json
 
-FORMAT_VERSION = 3  # `migrations.py` says what the earlier ones lacked
+FORMAT_VERSION = 4  # `migrations.py` says what the earlier ones lacked
 
 CONFIG_FILE = "config.json"  # of a run, of a model, and beside other tools' checkpoints
 CARD_FILE = "README.md"  # of a model

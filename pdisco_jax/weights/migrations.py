@@ -4,6 +4,7 @@
 |---|---|
 | 1 | the localiser and the refiner, and in some files the framing |
 | 2 | names and merges of parts, calibration, and perceptual hashes. Thumbnails lay inside the model |
+| 3 | a scale for deep images. Near copies were not confirmed, which could give another split |
 
 A setting or a field that is newer than a file needs nothing here, since it takes its default.
 """
@@ -34,6 +35,9 @@ def upgrade_description(description: dict[str, Any]) -> dict[str, Any]:
     if description["format_version"] < 3:
         upgraded["parts"] = {"names": [], "merged": [], "taught": False, "follow_edges": False}
         upgraded["trust"] = {"temperature": 1.0, "most_distance": None, "most_doubt": None}
+    if description["format_version"] < 4:  # Release 0.1.0 gave every deep image its type's whole range.
+        intensity = "full" if description["format_version"] < 2 else None
+        upgraded["preprocessing"] = upgraded["preprocessing"] | {"intensity": intensity}
     return upgraded
 
 
@@ -54,9 +58,9 @@ def keep_earlier_recipe(workdir: epath.Path, config: Config) -> None:
 
 
 def earlier_split(workdir: epath.Path) -> Fingerprints:
-    """The training images of a run from before format 3, when near copies did not decide the split."""
+    """The training images of a run from before format 4, when other rules for copies decided the split."""
     stored = read_run(workdir)
-    if stored is None or stored["format_version"] > 2 or not (workdir / IMAGES_FILE).exists():
+    if stored is None or stored["format_version"] > 3 or not (workdir / IMAGES_FILE).exists():
         return frozenset()
     return frozenset(short_hash for _, short_hash in read_json(workdir / IMAGES_FILE).values())
 

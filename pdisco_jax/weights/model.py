@@ -11,6 +11,7 @@ from etils import epath
 from pdisco_jax.backbones.base import Params, within
 from pdisco_jax.backbones.compute import Compute
 from pdisco_jax.config.registry import import_method, stored_method
+from pdisco_jax.data.images.intensity import Scale
 from pdisco_jax.data.views import Normalisation
 from pdisco_jax.masks.localizer import Localizer
 from pdisco_jax.masks.refiner import CrfRefiner
@@ -70,6 +71,7 @@ def describe(model: PartModel) -> dict[str, Any]:
             "framing": network.framing,
             "second_look": model.localizer is not None,
             **dataclasses.asdict(network.normalisation),
+            "intensity": model.intensity._asdict() if isinstance(model.intensity, Scale) else model.intensity,
         },
         "class_names": model.class_names,
         "parts": {
@@ -140,6 +142,7 @@ def _build(description: Description, tensors: Params, method: str | None) -> Par
         refiner=refiner,
         parts=Parts(parts.names, parts.merged),
         calibration=Calibration(trust.temperature, trust.most_distance, trust.most_doubt, references),
+        intensity=preprocessing.intensity,
         method=description.method,
         class_names=description.class_names,
         trained_on=frozenset(description.trained_on.split()),
@@ -162,6 +165,8 @@ def _expected_shapes(model: PartModel, description: Description) -> dict[str, tu
     network, head = model.network, model.network.head
     if getattr(head, "temperature", 1) <= 0 or head.enlargement <= 0:
         raise ValueError("the head's temperature and enlargement must be above 0")
+    if isinstance(model.intensity, Scale) and model.intensity.white <= model.intensity.black:
+        raise ValueError("its intensity's white must be above its black")
     if network.spec.image_size <= 0:
         raise ValueError("the backbone's grid and patch size must be above 0")
     if model.class_names and network.classifies and len(model.class_names) != head.num_classes:

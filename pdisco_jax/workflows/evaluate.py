@@ -97,6 +97,7 @@ def open_evaluator(
         model = source.model if is_ready else load_model(source.source, method)
     else:
         model = load_model(os.fspath(source), method)
+    dataset = dataset.with_intensity(model.intensity or dataset.measure_scale())
     dataset = _unseen_by(model, dataset, protocol, left_out)
     split = split or dataset.scored_split
     examples = dataset.split(split)

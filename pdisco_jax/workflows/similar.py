@@ -1,5 +1,6 @@
 """Ranks photos by the cosine between one part's mean token and the same part's in a query photo."""
 
+import functools
 import logging
 import os
 from collections.abc import Sequence
@@ -48,13 +49,14 @@ def write_similar(
     target = OutputFolder(out)
     target.require_replaceable([_TABLE_FILE, _PICTURE_FILE])
 
-    (result,) = model.runner.stream([query])
+    stream = functools.partial(model.runner.stream, intensity=model.runner.intensity_for([query, *photos]))
+    (result,) = stream([query])
     wanted = _embedding(result, number)
     if wanted is None:
         raise UserError(f"The model finds no {name} in {query}. Choose another photo or part.")
     others = [path for path in photos if os.path.realpath(path) != os.path.realpath(query)]
     ranked, read = [], set()
-    for result in with_progress(model.runner.stream(others, skip_unreadable=True), "Comparing", len(others)):
+    for result in with_progress(stream(others, skip_unreadable=True), "Comparing", len(others)):
         read.add(result.example.index)
         embedding = _embedding(result, number)
         if embedding is not None:
@@ -66,7 +68,7 @@ def write_similar(
     rows = [[rank, str(path), name, round(x, 4)] for rank, (x, path) in enumerate(ranked, start=1)]
     target.write(_TABLE_FILE, csv_bytes([["rank", "path", "part", "similarity"], *rows]))
     best = ranked[: min(top, _MOST_PICTURED)]
-    tiles = map(overlays.tile_of, model.runner.stream([query, *(path for _, path in best)]))
+    tiles = map(overlays.tile_of, stream([query, *(path for _, path in best)]))
     pictures = [overlays.spotlight(*tile, number) if number else overlays.overlay(*tile) for tile in tiles]
     captions = [f"Query: {query.name}", *(f"{similarity:.2f}  {path.name}" for similarity, path in best)]
     legend = {number: name} if number else dict(enumerate(model.part_names, start=1))

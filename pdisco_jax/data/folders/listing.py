@@ -8,6 +8,7 @@ from etils import epath
 
 from pdisco_jax.runtime.errors import some_of
 from pdisco_jax.runtime.files import is_output
+from pdisco_jax.runtime.outputs import OutputFolder
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ _SYSTEM_NAMES = {
     "recycler",
 }
 _SYSTEM_STARTS = (".", "~$", "$recycle", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@eadir")
+_OUR_PICTURES = ("similar.jpg", "parts.png")  # that may be written beside photos
 _WRAPPER_ENTRIES, _WRAPPER_DEPTH = 20, 3
 
 
@@ -51,7 +53,10 @@ def photos_among(files: list[epath.Path]) -> list[epath.Path]:
     """The photos. It logs the other files, since they may be a camera's raw files."""
     if others := [file.name for file in files if file.suffix.lower() not in SUFFIXES]:
         log.info("Passing over what is not a photo in a known format: %s.", some_of(others, 3))
-    return [file for file in files if file.suffix.lower() in SUFFIXES]
+    ours = {x for x in files if x.name in _OUR_PICTURES and OutputFolder(x.parent).is_ours(x.name)}
+    if ours:
+        log.info("Passing over %s, which this tool drew.", some_of(map(str, ours), 3))
+    return [file for file in files if file.suffix.lower() in SUFFIXES and file not in ours]
 
 
 def wrappers_in(root: epath.Path) -> Iterator[epath.Path]:

@@ -18,8 +18,9 @@ from pdisco_jax.data.folders.listing import files_under, photos_among
 from pdisco_jax.data.folders.photo_columns import AmbiguousTable
 from pdisco_jax.data.folders.stray_masks import without_masks
 from pdisco_jax.data.folders.table_files import TABLE_SUFFIXES
+from pdisco_jax.data.images.copies import copy_groups
 from pdisco_jax.data.images.photos import Photo
-from pdisco_jax.data.images.scans import copy_groups, scan
+from pdisco_jax.data.images.scans import scan
 from pdisco_jax.runtime.errors import UserError, some_of
 
 log = logging.getLogger(__name__)

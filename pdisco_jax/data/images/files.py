@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 from collections.abc import Callable, Iterator, Sequence
@@ -58,12 +59,9 @@ class ImageFile:
     def _size_of(self, image: Image.Image) -> tuple[int, int]:
         return image.size
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
-        # On Python 3.11, functools.cached_property would make threads take turns over all files.
-        if "digest" not in vars(self):
-            vars(self)["digest"] = hashlib.sha256(self.read()).hexdigest()
-        return vars(self)["digest"]
+        return hashlib.sha256(self.read()).hexdigest()
 
     @property
     def short_hash(self) -> str:
@@ -72,8 +70,13 @@ class ImageFile:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Image.Image]:
-        try:
+        with self._naming_faults():
             yield self._opened(self.read())
+
+    @contextlib.contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
         except UserError:
             raise
         except Image.DecompressionBombError as error:

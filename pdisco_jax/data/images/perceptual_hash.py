@@ -21,13 +21,14 @@ _CROWDED = 0.05  # With lookalikes for this share of the photos, all are taken t
 _PAIRS_AT_ONCE = 2**20
 _MOST_COMPARED = 64  # for each word, so that time stays linear where a common backdrop makes words alike
 # A copy is sought in these frames, trimmed or extended at a side, at a corner or all round.
+# Each is the share that goes from the top, the bottom, the left and the right.
 _EDGES = [(1, 1, 1, 1), *((*x, *y) for x, y in itertools.product([(0, 0), (1, 0), (0, 1)], repeat=2))]
-_TRIMS = [
+TRIMS = [
     np.zeros(4),
     np.full(4, -0.055),
     *(np.multiply(x, y) for x in (0.03, 0.06, 0.09, -0.03) for y in _EDGES if any(y)),
 ]
-NUM_HASHES = len(_TRIMS) + 7
+NUM_HASHES = len(TRIMS) + 7
 # Low frequencies come first, so that a hash's first words are its steadiest.
 _ORDER = np.argsort(np.hypot(*np.indices((_FREQUENCIES,) * 2)), axis=None, kind="stable")
 
@@ -53,21 +54,25 @@ def _cosines() -> np.ndarray:
     """For each axis and frame, the cosine transform of that frame. Beyond the image, edges are repeated."""
     centres = (np.arange(4 * _SIDE) + 0.5) / (4 * _SIDE)
     waves = np.cos(np.pi * np.arange(1, _FREQUENCIES + 1)[:, None] * centres) / 4
-    before, after = np.reshape(_TRIMS, (-1, 2, 2)).T[..., None]
+    before, after = np.reshape(TRIMS, (-1, 2, 2)).T[..., None]
     pixels = ((before + centres * (1 - before - after)) * _SIDE).clip(0, _SIDE - 1).astype(int)
     return (waves @ np.eye(_SIDE)[pixels]).astype(np.float32)
 
 
-def near_copies(sought: UInt8[np.ndarray, "photos frames 32"], known: Hashes) -> Int[np.ndarray, "2 pairs"]:
-    """Pairs of a photo in `sought` and its near copy's row in `known`. Give each distinct hash once."""
+def near_copies(sought: UInt8[np.ndarray, "photos frames 32"], known: Hashes) -> Int[np.ndarray, "3 pairs"]:
+    """Each photo in `sought` with the row of a near copy in `known`, and the frame that is nearest to it.
+
+    The nearest pairs come first. Give each distinct hash once.
+    """
     found = np.concatenate([np.zeros((3, 0), int), *_alike(sought.reshape(-1, BYTES), known)], axis=1)
     found = found[:, np.argsort(found[2], kind="stable")]
     _, nearest = np.unique(found[0] // NUM_HASHES * len(known) + found[1], return_index=True)
-    photos, rows, distances = found[:, nearest] // [[NUM_HASHES], [1], [1]]
+    hashes, rows, distances = found[:, np.sort(nearest)]
+    photos, frames = np.divmod(hashes, NUM_HASHES)
     is_crowded = np.bincount(photos[distances > _IDENTICAL], minlength=len(sought)) > 1
     is_crowded &= np.bincount(photos[distances > _NEAR], minlength=len(sought)) > 0
     limits = np.where(is_crowded | (is_crowded.sum() > _CROWDED * len(sought) + 1), _IDENTICAL, _NEAR)
-    return np.stack([photos, rows])[:, distances <= limits[photos]]
+    return np.stack([photos, rows, frames])[:, distances <= limits[photos]]
 
 
 def _alike(sought: Hashes, known: Hashes) -> Iterator[Int[np.ndarray, "3 pairs"]]:

@@ -1,19 +1,28 @@
 """Users' own photos, read as a viewer shows them."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import io
+import logging
 import math
 import os
+from collections.abc import Iterable
+from typing import Self
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
 from pdisco_jax.data.images import scientific
-from pdisco_jax.data.images.files import ImageFile
+from pdisco_jax.data.images.files import DECODED_PIXELS, THREADS, ImageFile
+from pdisco_jax.data.images.intensity import Intensity, Scale, scale_for
+from pdisco_jax.data.images.scientific import RawImage
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
+from pdisco_jax.runtime.threads import in_threads
+
+log = logging.getLogger(__name__)
 
 Source = str | os.PathLike | Image.Image | np.ndarray
 
@@ -29,11 +38,27 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _WHITE = (255, 255, 255, 255)
+_NEVER_DEEP = (".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".gif", ".heic", ".heif", ".hif", ".avif")
+_PIXELS_OF_A_SCAN = 2 * 10**7  # reserved for a file whose size is not known yet
 
 
 @dataclasses.dataclass(frozen=True)
 class Photo(ImageFile):
-    """A user's photo, read as a viewer shows it."""
+    """A user's photo, read as a viewer shows it. If it is a deep image, it is shown with this `intensity`."""
+
+    intensity: Intensity = None
+
+    def with_intensity(self, intensity: Intensity) -> Self:
+        """A copy that remembers what this one has read."""
+        photo = copy.copy(self)
+        vars(photo)["intensity"] = intensity
+        return photo
+
+    def levels(self) -> Scale | None:
+        """Its darkest and brightest levels, if it is a deep image that needs a set's scale."""
+        with self._naming_faults():
+            stored = self._as_stored(self.read())
+            return stored.levels if isinstance(stored, RawImage) else None
 
     def decode(self, at_least: int | None = None) -> Image.Image:
         with self.open() as image:
@@ -45,12 +70,17 @@ class Photo(ImageFile):
         return shown_size(image)
 
     def _opened(self, encoded: bytes) -> Image.Image:
+        stored = self._as_stored(encoded)
+        return stored.picture(self.intensity, self.origin) if isinstance(stored, RawImage) else stored
+
+    def _as_stored(self, encoded: bytes) -> RawImage | Image.Image:
         _read_heic_too()  # here, since a worker process gets photos that were made elsewhere
-        if encoded.startswith(scientific.TIFF_STARTS) and (image := scientific.read_tiff(encoded)):
-            return image
+        if encoded.startswith(scientific.TIFF_STARTS):
+            return scientific.read_tiff(encoded)
         image = super()._opened(encoded)
-        is_deep_png = image.format == "PNG" and encoded[24] == 16  # the depth, in its header
-        return scientific.read_deep_png(encoded, image) if is_deep_png else image
+        if image.format == "PNG" and encoded[24] == 16:  # the depth, in its header
+            return scientific.read_deep_png(encoded, image)
+        return scientific.of_deep_image(image) or image
 
 
 class Decoded(ImageFile):
@@ -66,22 +96,25 @@ class Decoded(ImageFile):
         return self.decode().size
 
 
-def open_photo(source: Source, side: int, most_bytes: int) -> ImageFile:
+def open_photo(source: Source, side: int, most_bytes: int, intensity: Intensity = None) -> ImageFile:
     """A photo that will be read several times, in the quickest form that fits in `most_bytes` of memory.
 
     Args:
       source: a file, or an image that is in memory already and so stays there.
       side: the smallest size at which it will be decoded. Every form then gives the same pixels.
       most_bytes: a photo is kept decoded if that fits, else as its file's bytes, else as its path.
+      intensity: for a deep image.
     """
     if not isinstance(source, str | os.PathLike):
-        return Decoded(as_shown(as_image(source), "An image").copy())  # The caller may reuse its own.
+        return Decoded(
+            as_shown(as_image(source), "An image", intensity).copy()
+        )  # The caller may reuse its own.
     path = as_path(source)
     try:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {source} ({error.strerror}).") from error
-    photo = Photo(os.fspath(source), functools.partial(bytes, content))
+    photo = Photo(os.fspath(source), functools.partial(bytes, content), intensity)
     if BYTES_PER_PIXEL * math.prod(photo.size()) <= most_bytes:
         image = photo.decode(side)
         if image.size == photo.size():
@@ -89,6 +122,34 @@ def open_photo(source: Source, side: int, most_bytes: int) -> ImageFile:
     if len(content) > most_bytes:
         vars(photo)["read"] = path.read_bytes
     return photo
+
+
+def scale_of(sources: Iterable[Source | ImageFile]) -> Scale | None:
+    """One scale for all the deep images among these, or None if none needs one. It is logged."""
+
+    def levels_in(source: Photo | Image.Image) -> Scale | None:
+        with DECODED_PIXELS.reserve(_PIXELS_OF_A_SCAN):
+            if isinstance(source, Image.Image):
+                raw = scientific.of_deep_image(source)
+                return raw.levels if raw else None
+            try:
+                return source.levels()
+            except UserError:  # A damaged file is named when it is decoded.
+                return None
+
+    candidates: list[Photo | Image.Image] = []
+    for source in sources:
+        if isinstance(source, Image.Image) and source.mode.startswith(("I", "F")):
+            settled(source)
+            candidates.append(source)
+        elif isinstance(source, Photo) and not source.origin.lower().endswith(_NEVER_DEEP):
+            candidates.append(source)
+        elif isinstance(source, str | os.PathLike) and not os.fspath(source).lower().endswith(_NEVER_DEEP):
+            candidates.append(Photo.at(as_path(source)))
+    levels = [x for x in in_threads(levels_in, candidates, THREADS) if x]
+    if scale := scale_for(levels):
+        log.info("In %d deep images, %g is black and %g is white.", len(levels), scale.black, scale.white)
+    return scale
 
 
 @functools.cache
@@ -129,16 +190,16 @@ def shown_size(image: Image.Image) -> tuple[int, int]:
     return (height, width) if _orientation(image) in (5, 6, 7, 8) else image.size
 
 
-def as_shown(image: Image.Image, origin: str) -> Image.Image:
+def as_shown(image: Image.Image, origin: str, intensity: Intensity = None) -> Image.Image:
     """Upright, in 8-bit sRGB, and on white where it is transparent."""
     if not 0 < max(image.size) <= MAX_ASPECT * min(image.size):
         raise UserError(f"{origin} is {image.width} x {image.height}. Crop it to {MAX_ASPECT}:1 or less.")
     image.load()
+    if raw := scientific.of_deep_image(image):
+        image = raw.picture(intensity, origin)
     # ImageOps.exif_transpose also rewrites the other tags, and fails where a camera has mistyped one.
     if (turn := _TURNS.get(_orientation(image))) is not None:
         image = image.transpose(turn)
-    if image.mode.startswith(("I", "F")):
-        return scientific.as_8_bits(np.asarray(image)[..., None]).convert("RGB")
     profile = image.info.get("icc_profile")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))

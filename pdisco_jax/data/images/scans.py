@@ -1,17 +1,16 @@
-"""One quick look at each image before any work: is it whole, is it a mask, and what is it a copy of?"""
+"""One quick look at each image before any work: is it whole, is it a mask, and what are its hashes?"""
 
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Int
 from PIL import Image
 
 from pdisco_jax.data.images import perceptual_hash
 from pdisco_jax.data.images.files import ImageFile, read_in_parallel
-from pdisco_jax.data.images.perceptual_hash import BYTES, NUM_HASHES, near_copies
+from pdisco_jax.data.images.perceptual_hash import BYTES, NUM_HASHES
 from pdisco_jax.runtime.errors import UserError, some_of
 
 log = logging.getLogger(__name__)
@@ -75,52 +74,3 @@ def _is_flat(image: Image.Image) -> bool:
             return True
     levels = np.reshape(small.histogram(), (3, 256))
     return bool((levels[:, :16].sum(axis=1) + levels[:, -16:].sum(axis=1)).min() > 0.93 * 96**2)
-
-
-def fingerprints_of(files: Sequence[ImageFile]) -> list[str]:
-    """What a model keeps to know each file again: a short hash of its bytes, and its perceptual hash."""
-    hashes = require_readable(files)["hashes"][:, 0]
-    return [f"{file.short_hash}:{x.tobytes().hex()}" for file, x in zip(files, hashes, strict=True)]
-
-
-def copy_groups(files: Sequence[ImageFile], near: bool = True) -> Int[np.ndarray, " files"]:
-    """A number for each file, which it shares with its copies and, if `near`, its near copies."""
-    from scipy.sparse import coo_array, csgraph
-
-    scans = scan(files)
-    if not (near and files):
-        return np.unique(scans["digest"], return_inverse=True)[1]
-    known, firsts, rows = np.unique(scans["hashes"][:, 0], return_index=True, return_inverse=True, axis=0)
-    pairs = near_copies(scans["hashes"][firsts], known)
-    links = coo_array((np.ones(pairs.shape[1], bool), pairs), shape=(len(known),) * 2)
-    return csgraph.connected_components(links, directed=False)[1][rows.ravel()]
-
-
-def copies_among(
-    files: Sequence[ImageFile],
-    fingerprints: Collection[str],
-    originals: Sequence[ImageFile],
-    near: bool = True,
-) -> dict[int, str]:
-    """The files that are copies of fingerprinted ones, by index, each with the short hash of its original.
-
-    `originals` are those fingerprinted files that are at hand, in which trimmed copies are found more surely.
-    """
-    scans, pairs = require_readable(files), [x.partition(":")[::2] for x in sorted(fingerprints)]
-    exact = {short for short, _ in pairs}
-    copies = {n: file.short_hash for n, file in enumerate(files) if file.short_hash in exact}
-    if not (near and files):
-        return copies
-    stored = {bytes.fromhex(look): short for short, look in pairs if look}  # format 2 and earlier have none
-    shorts, own = list(stored.values()), scans["hashes"][:, 0]
-    known = np.concatenate([np.frombuffer(b"".join(stored), np.uint8).reshape(-1, BYTES), own])
-    # One search among all the photos, which also tells whether they are posed alike.
-    found = {}
-    for photo, row in near_copies(
-        np.concatenate([scans["hashes"], scan(originals)["hashes"]]), known
-    ).T.tolist():
-        if photo < len(files) and row < len(shorts):
-            found[photo] = shorts[row]
-        elif photo >= len(files) and row >= len(shorts):
-            found.setdefault(row - len(shorts), originals[photo - len(files)].short_hash)
-    return found | copies

@@ -5,12 +5,13 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageDraw, ImageEnhance
 
 import pdisco_jax
 from pdisco_jax.data.dataset import Dataset, Example
+from pdisco_jax.data.images.copies import copy_groups
 from pdisco_jax.data.images.photos import Photo
-from pdisco_jax.data.images.scans import copy_groups, require_readable
+from pdisco_jax.data.images.scans import require_readable
 from pdisco_jax.metrics.class_order import mending_order
 from tests.layouts import jpeg
 
@@ -81,3 +82,29 @@ def test_another_class_order_is_noticed_and_a_weak_model_is_not_blamed_on_one():
         assert np.array_equal(order[mending_order(order[labels], labels, count)], np.arange(count))
         assert mending_order(labels, labels, count) is None
         assert all(mending_order(rng.permutation(labels), labels, count) is None for _ in range(10))
+
+
+def camera_trap(seed):
+    """Another animal in each frame, at one of nine fixed cameras."""
+    rng = np.random.default_rng(seed)
+    cells = np.random.default_rng(seed % 9).integers(40, 200, (24, 24, 3), np.uint8)
+    frame, (x, y) = (
+        Image.fromarray(cells).resize((320, 240), Image.Resampling.BICUBIC),
+        rng.integers(10, 180, 2),
+    )
+    colour = [(230, 60, 30), (20, 40, 220), (240, 230, 40)][rng.integers(3)]
+    ImageDraw.Draw(frame).ellipse((x, y, x + 44, y + 32), colour)
+    return frame
+
+
+def saved(image, quality=90):
+    image.save(file := io.BytesIO(), "JPEG", quality=quality)
+    return Example("", None, Photo("frame", file.getvalue))
+
+
+def test_a_fixed_cameras_frames_are_no_copies_and_a_frame_saved_again_is_one():
+    train, test = ([saved(camera_trap(seed)) for seed in range(start, start + 60)] for start in (0, 60))
+    data = Dataset("folder", (), train, test=[*test, saved(camera_trap(5).resize((240, 180)), 70)])
+    assert data.without_copies_of(data.training_fingerprints()).test == test
+    groups = copy_groups([example.image for example in (*data.train, *data.test)])
+    assert (len(set(groups)), groups[5]) == (120, groups[-1])

@@ -1,0 +1,112 @@
+"""Finds which photos are copies or near copies of others: by their hashes, and then by a closer look."""
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+from jaxtyping import Int
+from PIL import Image
+
+from pdisco_jax.data.images.files import ImageFile
+from pdisco_jax.data.images.lookalikes import are_one_photo, thumbnail
+from pdisco_jax.data.images.perceptual_hash import BYTES, near_copies
+from pdisco_jax.data.images.scans import require_readable, scan
+
+_MOST_LOOKS = 4  # for each photo, at its nearest lookalikes, so that a fixed camera's frames take linear time
+_THUMBNAILS_HELD = 2048
+
+
+def fingerprints_of(files: Sequence[ImageFile]) -> list[str]:
+    """What a model keeps to know each file again: a short hash of its bytes, and its perceptual hash."""
+    hashes = require_readable(files)["hashes"][:, 0]
+    return [f"{file.short_hash}:{x.tobytes().hex()}" for file, x in zip(files, hashes, strict=True)]
+
+
+def copy_groups(files: Sequence[ImageFile], near: bool = True) -> Int[np.ndarray, " files"]:
+    """A number for each file, which it shares with its copies and, if `near`, its near copies."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    scans = scan(files)
+    _, firsts, exact = np.unique(scans["digest"], return_index=True, return_inverse=True)
+    if not (near and files):
+        return exact
+    distinct, groups = [files[index] for index in firsts.tolist()], DisjointSet(range(len(firsts)))
+    confirm = _confirmer(distinct)
+    for photo, other, frame in _lookalikes(scans["hashes"][firsts], scans["hashes"][firsts, 0]):
+        if not groups.connected(photo, other) and confirm(photo, frame, other):
+            groups.merge(photo, other)
+    return np.unique([groups[index] for index in exact.tolist()], return_inverse=True)[1]
+
+
+def copies_among(
+    files: Sequence[ImageFile],
+    fingerprints: Collection[str],
+    originals: Sequence[ImageFile],
+    near: bool = True,
+) -> dict[int, str]:
+    """Finds the copies of fingerprinted photos.
+
+    Args:
+      files: the photos that may be copies.
+      fingerprints: from `fingerprints_of`.
+      originals: those fingerprinted photos that are at hand. A pair with one of them gets a closer look, and
+        for the others the hash alone decides.
+      near: whether near copies count.
+
+    Returns:
+      For the index of each copy among `files`, the short hash of its original.
+    """
+    require_readable(files)
+    looks = dict(fingerprint.partition(":")[::2] for fingerprint in sorted(fingerprints))
+    copies = {n: file.short_hash for n, file in enumerate(files) if file.short_hash in looks}
+    if not (near and files):
+        return copies
+    at_hand = [*files, *originals]
+    present = {file.short_hash for file in originals}
+    absent = {
+        short: look for short, look in looks.items() if look and short not in present
+    }  # format 2 has none
+    shorts = [*(file.short_hash for file in at_hand), *absent]
+    stored = np.frombuffer(bytes.fromhex("".join(absent.values())), np.uint8).reshape(-1, BYTES)
+
+    # One search among all the photos, which also tells whether they are posed alike.
+    hashes, confirm = scan(at_hand)["hashes"], _confirmer(at_hand)
+    for photo, other, frame in _lookalikes(hashes, np.concatenate([hashes[:, 0], stored])):
+        copy, original = sorted((photo, other))
+        is_across = copy < len(files) <= original
+        if is_across and copy not in copies and (other >= len(at_hand) or confirm(photo, frame, other)):
+            copies[copy] = shorts[original]
+    return copies
+
+
+def _lookalikes(sought: np.ndarray, known: np.ndarray) -> list[tuple[int, int, int]]:
+    """`near_copies`, for hashes that may repeat. `known` starts with the sought photos' own."""
+    distinct, inverse = np.unique(known, return_inverse=True, axis=0)
+    owners = collections.defaultdict(list)
+    for index, row in enumerate(inverse.ravel().tolist()):
+        owners[row].append(index)
+    return [
+        (photo, other, frame)
+        for photo, row, frame in near_copies(sought, distinct).T.tolist()
+        for other in dict.fromkeys([*owners[row][:_MOST_LOOKS], *owners[row][-_MOST_LOOKS:]])
+        if other != photo
+    ]
+
+
+def _confirmer(files: Sequence[ImageFile]) -> Callable[[int, int, int], bool]:
+    """`are_one_photo` for two of these files, by index. It turns a photo down after a few failed looks."""
+    failures: collections.Counter[int] = collections.Counter()
+
+    @functools.lru_cache(_THUMBNAILS_HELD)
+    def thumbnail_of(index: int) -> Image.Image:
+        return thumbnail(files[index].decode(at_least=128))
+
+    def confirm(photo: int, frame: int, other: int) -> bool:
+        if failures[photo] >= _MOST_LOOKS:
+            return False
+        is_same = are_one_photo(thumbnail_of(photo), frame, thumbnail_of(other))
+        failures[photo] += not is_same
+        return is_same
+
+    return confirm
