@@ -16,7 +16,7 @@ from pdisco_jax.data.dataset import WHOLE_PHOTO
 from pdisco_jax.data.images.photos import MAX_ASPECT
 from pdisco_jax.masks import upsampling
 from pdisco_jax.masks.localizer import object_region, tile_count
-from pdisco_jax.masks.pixels import assign_parts, whole_pixels
+from pdisco_jax.masks.pixels import FINEST, assign_parts, whole_pixels
 from pdisco_jax.methods.head import FULL, Maps, Outputs
 from pdisco_jax.pipeline import programs
 from pdisco_jax.pipeline.model import PartModel
@@ -101,8 +101,8 @@ def _slide(model: PartModel, photos: Photos) -> tuple[Boxes, Outputs, Masks]:
     blended /= jnp.maximum(totals, 1e-9)[:, None, None]
 
     def places(axis: int, count: Array | int) -> Places:
-        centres = _pixel_centres(photos, axis)
-        return jnp.minimum(centres / _length(photos, axis) * count - 0.5, count - 1)
+        shares = _as_drawn(_pixel_centres(photos, axis), _length(photos, axis), longer)
+        return jnp.minimum(shares * count - 0.5, count - 1)
 
     if_wide = _interpolate(blended.swapaxes(1, 2), places(1, grid), places(0, used_rows))
     if_tall = _interpolate(blended, places(1, used_rows), places(0, grid))
@@ -129,11 +129,22 @@ def _draw(maps: Maps, photos: Photos, boxes: Boxes, is_refined: bool) -> Masks:
         start, end = boxes[:, axis, None], boxes[:, axis + 2, None]
         return (_pixel_centres(photos, axis) - start) / (end - start) * side - 0.5
 
+    def places_of_parts(axis: int) -> Places:
+        width, height = (boxes[:, n + 2, None] - boxes[:, n, None] for n in (0, 1))
+        centres = _pixel_centres(photos, axis) - boxes[:, axis, None]
+        return _as_drawn(centres, height if axis else width, jnp.maximum(width, height)) * side - 0.5
+
     rows, columns = places(1), places(0)
     foreground = _upsample_foreground(1 - maps[..., -1], photos, boxes, rows, columns) if is_refined else None
-    masks = assign_parts(_interpolate(maps, rows, columns), is_refined, foreground)
+    masks = assign_parts(_interpolate(maps, places_of_parts(1), places_of_parts(0)), is_refined, foreground)
     in_rows, in_columns = (jnp.abs(x + 0.5 - side / 2) < side / 2 for x in (rows, columns))
     return jnp.where(in_rows[:, :, None] & in_columns[:, None], masks.astype(jnp.int32), 0).astype(jnp.uint8)
+
+
+def _as_drawn(centres: Places, length: Array, longer: Array) -> Places:
+    """Pixels' centres as shares of a side. `draw_parts` labels a large box at `FINEST` and then enlarges it."""
+    cells = jnp.maximum(jnp.round(length * jnp.minimum(FINEST / longer, 1)), 1)
+    return (jnp.floor(centres * cells / length) + 0.5) / cells
 
 
 def _upsample_foreground(

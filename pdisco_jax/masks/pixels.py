@@ -11,7 +11,7 @@ from pdisco_jax.masks.upsampling import Box, upsample_foreground
 from pdisco_jax.runtime import resampling
 from pdisco_jax.runtime.resampling import AnyArray
 
-_FINEST = 1024  # pixels along the longer side. Maps hold no finer detail between parts
+FINEST = 1024  # pixels along the longer side. Maps hold no finer detail between parts
 
 
 def assign_parts(maps: AnyArray, is_refined: bool, foreground: AnyArray | None = None) -> AnyArray:
@@ -77,7 +77,7 @@ def draw_parts(
     # Only the parts that win somewhere are enlarged, so the cost does not grow with K.
     channels = np.union1d(maps.argmax(axis=-1), maps.shape[-1] - 1)
     if len(channels) > 1:
-        labels = label_pixels(maps[..., channels], fitted(size, _FINEST), is_refined)
+        labels = label_pixels(maps[..., channels], fitted(size, FINEST), is_refined)
         numbers = np.append(0, channels[:-1] + 1).astype(np.uint8)[labels]
         mask.paste(Image.fromarray(numbers).resize(size, Image.Resampling.NEAREST), box[:2], foreground)
 

@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 import pdisco_jax
+from pdisco_jax.inference.traced_route import predict_photos
 from tests.helpers import DATA, TINY, assert_close
 from tests.layouts import write_photos
 
@@ -63,11 +64,11 @@ def predicted(stored, photos):
     ]
 
 
-def assert_masks_agree(masks, expected):
+def assert_masks_agree(masks, expected, share=0.99):
     for mask, other in zip(map(np.asarray, masks), map(np.asarray, expected), strict=True):
         on_object = (mask > 0) | (other > 0)
         assert on_object.any()
-        assert np.mean(mask[on_object] == other[on_object]) >= 0.99
+        assert np.mean(mask[on_object] == other[on_object]) >= share
 
 
 def assert_export_agrees(outputs, expected):
@@ -83,6 +84,13 @@ def test_stablehlo_gives_predicts_masks_and_holds_no_path(stored, predicted, tmp
     assert not re.search(rb"\w\.py\b|site-packages", file.read_bytes())
     for _, pixels, expected in predicted:
         assert_export_agrees(exported.call(pixels), expected)
+
+
+def test_an_export_enlarges_a_large_photos_mask_as_predict_does():
+    model = pdisco_jax.load(DATA / "format_1/model", "float32", num_devices=1)
+    pixels = np.asarray(Image.open(DATA / "format_2/photos/red/1.png").convert("RGB").resize((3000, 1000)))
+    masks = jax.jit(predict_photos)(model.runner.weights, pixels[None])["masks"]
+    assert_masks_agree(masks, model.predict(pixels, masks=True).masks, share=0.999)
 
 
 def test_onnx_gives_predicts_masks_and_the_manuals_example_runs(stored, predicted, tmp_path):

@@ -1,20 +1,17 @@
 """Finds which photos are copies or near copies of others: by their hashes, and then by a closer look."""
 
 import collections
-import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from jaxtyping import Int
-from PIL import Image
 
 from pdisco_jax.data.images.files import ImageFile
-from pdisco_jax.data.images.lookalikes import are_one_photo, thumbnail
+from pdisco_jax.data.images.lookalikes import Pair, confirmed
 from pdisco_jax.data.images.perceptual_hash import BYTES, near_copies
 from pdisco_jax.data.images.scans import require_readable, scan
 
-_MOST_LOOKS = 4  # for each photo, at its nearest lookalikes, so that a fixed camera's frames take linear time
-_THUMBNAILS_HELD = 2048
+_MOST_SHARING = 4  # photos with one hash that are paired, at each end of the list
 
 
 def fingerprints_of(files: Sequence[ImageFile]) -> list[str]:
@@ -32,10 +29,9 @@ def copy_groups(files: Sequence[ImageFile], near: bool = True) -> Int[np.ndarray
     if not (near and files):
         return exact
     distinct, groups = [files[index] for index in firsts.tolist()], DisjointSet(range(len(firsts)))
-    confirm = _confirmer(distinct)
-    for photo, other, frame in _lookalikes(scans["hashes"][firsts], scans["hashes"][firsts, 0]):
-        if not groups.connected(photo, other) and confirm(photo, frame, other):
-            groups.merge(photo, other)
+    pairs = _lookalikes(scans["hashes"][firsts], scans["hashes"][firsts, 0])
+    for pair in confirmed(pairs, distinct):
+        groups.merge(pair.photo, pair.other)
     return np.unique([groups[index] for index in exact.tolist()], return_inverse=True)[1]
 
 
@@ -71,42 +67,25 @@ def copies_among(
     stored = np.frombuffer(bytes.fromhex("".join(absent.values())), np.uint8).reshape(-1, BYTES)
 
     # One search among all the photos, which also tells whether they are posed alike.
-    hashes, confirm = scan(at_hand)["hashes"], _confirmer(at_hand)
-    for photo, other, frame in _lookalikes(hashes, np.concatenate([hashes[:, 0], stored])):
-        copy, original = sorted((photo, other))
-        is_across = copy < len(files) <= original
-        if is_across and copy not in copies and (other >= len(at_hand) or confirm(photo, frame, other)):
-            copies[copy] = shorts[original]
+    hashes = scan(at_hand)["hashes"]
+    pairs = _lookalikes(hashes, np.concatenate([hashes[:, 0], stored]))
+    pairs = [pair for pair in pairs if min(pair[:2]) < len(files) <= max(pair[:2])]
+    by_hash_alone = [pair for pair in pairs if pair.other >= len(at_hand)]
+    for pair in (*confirmed([x for x in pairs if x.other < len(at_hand)], at_hand), *by_hash_alone):
+        copy, original = sorted(pair[:2])
+        copies.setdefault(copy, shorts[original])
     return copies
 
 
-def _lookalikes(sought: np.ndarray, known: np.ndarray) -> list[tuple[int, int, int]]:
+def _lookalikes(sought: np.ndarray, known: np.ndarray) -> list[Pair]:
     """`near_copies`, for hashes that may repeat. `known` starts with the sought photos' own."""
     distinct, inverse = np.unique(known, return_inverse=True, axis=0)
     owners = collections.defaultdict(list)
     for index, row in enumerate(inverse.ravel().tolist()):
         owners[row].append(index)
     return [
-        (photo, other, frame)
+        Pair(photo, other, frame)
         for photo, row, frame in near_copies(sought, distinct).T.tolist()
-        for other in dict.fromkeys([*owners[row][:_MOST_LOOKS], *owners[row][-_MOST_LOOKS:]])
+        for other in dict.fromkeys([*owners[row][:_MOST_SHARING], *owners[row][-_MOST_SHARING:]])
         if other != photo
     ]
-
-
-def _confirmer(files: Sequence[ImageFile]) -> Callable[[int, int, int], bool]:
-    """`are_one_photo` for two of these files, by index. It turns a photo down after a few failed looks."""
-    failures: collections.Counter[int] = collections.Counter()
-
-    @functools.lru_cache(_THUMBNAILS_HELD)
-    def thumbnail_of(index: int) -> Image.Image:
-        return thumbnail(files[index].decode(at_least=128))
-
-    def confirm(photo: int, frame: int, other: int) -> bool:
-        if failures[photo] >= _MOST_LOOKS:
-            return False
-        is_same = are_one_photo(thumbnail_of(photo), frame, thumbnail_of(other))
-        failures[photo] += not is_same
-        return is_same
-
-    return confirm

@@ -3,39 +3,70 @@
 A hash sees a whole photo, so it pairs a fixed camera's frames, which differ only where the animal is.
 """
 
+import collections
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
+from pdisco_jax.data.images.files import THREADS, ImageFile
 from pdisco_jax.data.images.perceptual_hash import TRIMS
+from pdisco_jax.runtime.threads import in_threads
 
 Thumbnail = Float[np.ndarray, "side side 3"]
 
 _SIDE = 64
 _SLACK = 1  # pixels by which the two may be out of line. Trims are tried in steps, and get twice that
-_PATCH = 3  # pixels along the side of the smallest difference that counts
-_MOST_DIFFERENCE = 20  # of 255, over such a patch. Saving, resizing and retouching leave under half of it
+# Differences are out of 255, and count where they fill a square patch of so many pixels.
+_COARSE_PATCH, _MOST_COARSE = 5, 20  # lets retouching and a watermark pass
+_FINE_PATCH, _MOST_FINE = 3, 10  # lets only saving and resizing pass
+_FEWEST_DISTINCT = 3  # pairs, to show a fixed camera
+_MOST_LOOKS = 4  # for each photo, at its nearest lookalikes, so that a fixed camera's frames take linear time
+_THUMBNAILS_HELD = 2048
+_FITTED_SHARE = 0.9  # of the pixels
 
 
-def thumbnail(image: Image.Image) -> Image.Image:
-    """Fine enough to be framed again."""
-    return image.resize((2 * _SIDE,) * 2, Image.Resampling.BOX)
+class Pair(NamedTuple):
+    """Two photos with like hashes, by index."""
+
+    photo: int
+    other: int
+    frame: int  # which of the first one's hashes was nearest, and so how it has to be trimmed or turned
 
 
-def are_one_photo(first: Image.Image, frame: int, second: Image.Image) -> bool:
-    """Whether two `thumbnail`s show the same everywhere, but for their tone.
+def confirmed(pairs: Sequence[Pair], files: Sequence[ImageFile]) -> list[Pair]:
+    """The pairs that show the same everywhere, but for their tone. Give the nearest first.
 
-    Args:
-      first: of the photo whose hashes were sought.
-      frame: which of those hashes was nearest, and so how that photo has to be trimmed or turned.
-      second: of the photo that has the hash.
+    Where most pairs prove distinct, the photos are a fixed camera's, and a small difference is enough.
     """
-    one, other = _framed(first, frame), _framed(second, 0)
-    slack = 2 * _SLACK if 0 < frame < len(TRIMS) else _SLACK
-    if min(np.ptp(x, axis=-1).max() for x in (one, other)) < 8:  # One may be a grey copy.
-        one, other = (x @ np.array([[0.299], [0.587], [0.114]], np.float32) for x in (one, other))
-    # A brightened copy may be clipped, so that only its original explains it, and not the reverse.
-    return any(_greatest_difference(*pair, slack) < _MOST_DIFFERENCE for pair in ((one, other), (other, one)))
+
+    @functools.lru_cache(_THUMBNAILS_HELD)
+    def thumbnail(index: int) -> Image.Image:
+        return files[index].decode(at_least=2 * _SIDE).resize((2 * _SIDE,) * 2, Image.Resampling.BOX)
+
+    def compare(pair: Pair) -> tuple[float, float]:
+        one, other = _framed(thumbnail(pair.photo), pair.frame), _framed(thumbnail(pair.other), 0)
+        slack = 2 * _SLACK if 0 < pair.frame < len(TRIMS) else _SLACK
+        # A copy may be grey or clipped, so that only its original explains it, and not the reverse.
+        return min(
+            _greatest_differences(one, other, slack), _greatest_differences(other, one, slack), key=sum
+        )
+
+    chosen: dict[frozenset[int], Pair] = {}
+    looks: collections.Counter[int] = collections.Counter()
+    for pair in pairs:
+        if looks[pair.photo] < _MOST_LOOKS and frozenset(pair[:2]) not in chosen:
+            chosen[frozenset(pair[:2])] = pair
+            looks[pair.photo] += 1
+    coarse, fine = np.reshape(list(in_threads(compare, chosen.values(), THREADS)), (-1, 2)).T
+    are_one = coarse < _MOST_COARSE
+    if np.count_nonzero(~are_one) >= max(_FEWEST_DISTINCT, len(chosen) / 2):
+        are_one &= fine < _MOST_FINE
+    return list(itertools.compress(chosen.values(), are_one))
 
 
 def _framed(image: Image.Image, frame: int) -> Thumbnail:
@@ -51,11 +82,11 @@ def _framed(image: Image.Image, frame: int) -> Thumbnail:
     return pixels[:: -1 if turn & 1 else 1, :: -1 if turn & 2 else 1]
 
 
-def _greatest_difference(source: Thumbnail, target: Thumbnail, slack: int) -> float:
-    """Over any patch, once the source has the target's tone, and each pixel may move by `slack`."""
+def _greatest_differences(source: Thumbnail, target: Thumbnail, slack: int) -> tuple[float, float]:
+    """Over a coarse and a fine patch, once the source has the target's tone and may move by `slack`."""
     from scipy import ndimage
 
-    toned = np.dstack([_with_tone_of(source[..., n], target[..., n]) for n in range(source.shape[-1])])
+    toned = _with_tone_of(source, target)
     window = 2 * slack + 1, 2 * slack + 1, 1
 
     def beyond(values: Thumbnail, other: Thumbnail) -> Thumbnail:
@@ -65,13 +96,17 @@ def _greatest_difference(source: Thumbnail, target: Thumbnail, slack: int) -> fl
 
     differences = np.maximum(beyond(toned, target), beyond(target, toned)).max(axis=-1).clip(0)
     inner = 2 * slack  # Along the borders, one may show what was trimmed from the other.
-    return float(ndimage.uniform_filter(differences, _PATCH)[inner:-inner, inner:-inner].max())
+    coarse, fine = (ndimage.minimum_filter(differences, patch) for patch in (_COARSE_PATCH, _FINE_PATCH))
+    return float(coarse[inner:-inner, inner:-inner].max()), float(fine[inner:-inner, inner:-inner].max())
 
 
-def _with_tone_of(source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """By the gain and the offset that match their quartiles, which a small object does not move."""
-    (low, middle, high), (target_low, target_middle, target_high) = np.quantile(
-        [source, target], [0.25, 0.5, 0.75], axis=(1, 2)
-    ).T
-    gain = (target_high - target_low + 4) / (high - low + 4)
-    return ((source - middle) * gain + target_middle).clip(0, 255)
+def _with_tone_of(source: Thumbnail, target: Thumbnail) -> Thumbnail:
+    """By a smooth map of colours. It is fitted where it fits best, so that it cannot hide an animal."""
+    colours, wanted = source.reshape(_SIDE**2, -1) / 255, target.reshape(_SIDE**2, -1)
+    terms = np.column_stack([np.ones(_SIDE**2), colours, np.sqrt(colours)])
+    errors = np.abs(255 * colours - wanted - np.median(255 * colours - wanted, axis=0)).max(axis=1)
+    for _ in range(2):
+        fits = errors <= np.quantile(errors, _FITTED_SHARE)
+        toned = (terms @ np.linalg.lstsq(terms[fits], wanted[fits])[0]).clip(0, 255)
+        errors = np.abs(toned - wanted).max(axis=1)
+    return toned.reshape(target.shape)
