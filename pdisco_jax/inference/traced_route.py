@@ -142,7 +142,7 @@ def _draw(maps: Maps, photos: Photos, boxes: Boxes, is_refined: bool) -> Masks:
 
 
 def _as_drawn(centres: Places, length: Array, longer: Array) -> Places:
-    """Pixels' centres as shares of a side. `draw_parts` labels a large box at `FINEST` and then enlarges it."""
+    """Pixels' centres as shares of a side. `draw_parts` labels a large box at `FINEST`, and enlarges."""
     cells = jnp.maximum(jnp.round(length * jnp.minimum(FINEST / longer, 1)), 1)
     return (jnp.floor(centres * cells / length) + 0.5) / cells
 
