@@ -76,7 +76,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add_photo_column_option(group)
     text = "what the folders are, if in doubt: classes, unlabelled, or train=FOLDER,test=FOLDER"
     group.add_argument("--layout", default="", help=text)
-    text = "count only identical files as copies, for distinct photos that share a backdrop"
+    text = "count only identical files as copies, and not near copies"
     group.add_argument("--exact-copies", action="store_true", help=text)
 
 

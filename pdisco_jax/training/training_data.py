@@ -80,7 +80,7 @@ def check_training_data(dataset: Dataset, method: Method) -> None:
     if not (dataset.validation or dataset.test):
         raise UserError(
             "No image is left to score. Use --config=folder or set data.validation_fraction, "
-            "and give some class two images. If distinct photos were taken for copies, give --exact-copies."
+            "and give some class two images. To score near copies of training photos, give --exact-copies."
         )
     require_fitting_masks(dataset.split(dataset.scored_split))
     images, batch = len(one_epoch(dataset, method)), method.config.train.batch_size

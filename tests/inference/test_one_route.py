@@ -120,7 +120,7 @@ def test_evaluate_and_the_report_have_predicts_masks(stored, predicted, photos, 
     }
     (tmp_path / "masks").mkdir()
     for name, mask in masks.items():
-        Image.fromarray(np.asarray(mask)).save(tmp_path / "masks" / name)
+        mask.save(tmp_path / "masks" / name)
     words = [stored, "--data", photos, "--precision=float32", "--num-devices=1", "--exact-copies"]
     scores = json.loads(pdisco("evaluate", *words, "--masks", tmp_path / "masks", "--json"))
     assert (scores["masks"], min(scores["photo_iou"], scores.get("part_iou", 100)) >= 99) == (

@@ -53,9 +53,10 @@ def test_one_unloaded_image_can_be_listed_many_times(model):
     assert_close(probabilities, probabilities[:1].repeat(6, axis=0), 1e-6)
 
 
-def test_any_count_and_any_sizes_share_one_program(model, result):
+def test_any_count_and_any_sizes_share_two_programs(model, result):
     images = [Image.open(io.BytesIO(jpeg(n, (30 + 7 * n, 200 - 3 * n)))) for n in range(50)]
     program = compile_program(programs.segment, model.runner.batcher.mesh)
+    model.predict(images[:1]), model.predict(images[:40])  # a small batch, and a full one
     compiled = program._cache_size()
     whole = model.predict(images, masks=True)
     assert [mask.size for mask in whole.masks] == [image.size for image in images]

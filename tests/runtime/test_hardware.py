@@ -2,6 +2,7 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 import types
 from pathlib import Path
 
@@ -122,3 +123,20 @@ def test_gpu_hosts_keep_no_compiled_programs(monkeypatch):
         monkeypatch.setattr(hosts, "are_several", several.__bool__)
         devices.keep_compiled_programs()
         assert bool(updates) != several
+
+
+def test_a_tpu_run_outlives_the_connection_that_started_it(tmp_path):
+    """With stand-ins for git, for pdisco, and for gcloud, which runs the last command and hangs up."""
+    program(tmp_path / "bin/git", "exit 0")
+    program(
+        tmp_path / "bin/gcloud",
+        'case "$8" in *nohup*) setsid -w sh -c "${8#--command=}; sleep 0.3; kill -HUP 0" ;; esac; exit 0',
+    )
+    program(tmp_path / "pdisco_jax/.venv/bin/pdisco", 'sleep 1; echo "$@"')
+    script, env = Path(__file__).parents[2] / "tools/launch_tpu.sh", {"HOME": str(tmp_path)}
+    env["PATH"] = f"{tmp_path}/bin:{os.environ['PATH']}"
+    subprocess.run([script, "pod", "zone", "--workdir=a b"], cwd=tmp_path, env=env, check=True)
+    log, deadline = tmp_path / "pdisco.log", time.monotonic() + 30
+    while not log.read_text() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert log.read_text() == "train --distributed --workdir=a b\n"

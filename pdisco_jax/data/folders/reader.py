@@ -155,7 +155,7 @@ def _refuse_copied_classes(photos: dict[Path, Photo], classes: dict[Path, str | 
     if doubted := [name for name, size in collections.Counter(names).items() if 2 * copied[name] > size]:
         raise UserError(
             f"Most photos in {some_of(doubted)} have copies in other folders. Move the copies away. "
-            f"{AS_CLASSES} If the photos only share a backdrop, give --exact-copies."
+            f"{AS_CLASSES} To count only identical files, give --exact-copies."
         )
 
 
