@@ -17,6 +17,7 @@ from pdisco_jax.data.annotations.true_masks import with_masks
 from pdisco_jax.data.dataset import Dataset, Example
 from pdisco_jax.data.folders.reader import Reading
 from pdisco_jax.data.images.photos import Photo, Source, as_image, as_shown, settled
+from pdisco_jax.data.images.scientific import is_deep
 from pdisco_jax.data.sources import open_dataset
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
@@ -83,7 +84,7 @@ def _photo(index: int, source: Source) -> Photo:
 
 def _encoded(source: Source) -> bytes:
     image, file = as_image(source), io.BytesIO()
-    if image.mode.startswith(("I", "F")):  # A deep image waits for the scale of the whole set.
+    if is_deep(image):  # A deep image waits for the scale of the whole set.
         ImageOps.exif_transpose(image).save(file, "TIFF")
     else:
         as_shown(image, "An image").save(file, "PPM")

@@ -15,6 +15,7 @@ from pdisco_jax.backbones.base import Params
 from pdisco_jax.backbones.compute import choose_compute
 from pdisco_jax.data.images.files import DECODED_PIXELS, THREADS
 from pdisco_jax.data.images.photos import Source
+from pdisco_jax.data.images.scientific import is_deep
 from pdisco_jax.inference.result import Prediction
 from pdisco_jax.masks.measures import Measures, measure
 from pdisco_jax.methods.head import Outputs
@@ -179,15 +180,14 @@ class _Row(NamedTuple):
 
 def _as_many(images: Source | Iterable[Source]) -> Iterable[Source]:
     """One image stands for a list of one."""
-    if shape := getattr(images, "shape", ()):
-        return [np.asarray(images)] if len(shape) in (2, 3) else list(np.asarray(images))
+    if len(getattr(images, "shape", ())) in (2, 3):
+        return [np.asarray(images)]
     if isinstance(images, str | os.PathLike | Image.Image):
         return [images]
     if isinstance(images, Sequence):
         return images
     # Paths and deep images are listed, so that they can share a scale. Others may be too many to hold.
-    first = list(itertools.islice(rest := iter(images), 1))
-    is_listed = any(
-        isinstance(x, str | os.PathLike) or getattr(x, "mode", "").startswith(("I", "F")) for x in first
-    )
+    rest = iter(images)
+    first = list(itertools.islice(rest, 1))
+    is_listed = any(isinstance(image, str | os.PathLike) or is_deep(image) for image in first)
     return [*first, *rest] if is_listed else itertools.chain(first, rest)

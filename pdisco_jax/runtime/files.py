@@ -6,6 +6,7 @@ import os
 import pathlib
 import re
 import tempfile
+import unicodedata
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -114,6 +115,11 @@ def decoded(content: bytes) -> str:
     from bs4 import UnicodeDammit
 
     return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+
+def tidy_text(text: str) -> str:
+    """With single spaces, accents in one code point, and none of the NULs that pad fixed-width exports."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", " ").split())
 
 
 def read_json(path: epath.Path) -> Any:

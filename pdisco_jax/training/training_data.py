@@ -39,7 +39,8 @@ def open_training_data(
     """The `given` data or else the config's. Masks of parts also set the config's `model.num_parts`."""
     dataset = open_configured(config.data, given, migrations.earlier_split(workdir))
     require_readable([example.image for split in SPLITS for example in getattr(dataset, split)])
-    dataset = dataset.with_intensity(wider(parent.intensity if parent else None, dataset.measure_scale()))
+    intensity = wider(parent.intensity if parent else None, dataset.measure_scale())
+    dataset = dataset.with_intensity(migrations.earlier_intensity(workdir) or intensity)
     if len(dataset.class_names) == 1:
         log.info(
             "All photos are of one class, %r, so the model finds parts and has no classifier.",

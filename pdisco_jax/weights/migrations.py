@@ -17,6 +17,7 @@ from etils import epath
 from pdisco_jax.config import Config
 from pdisco_jax.config.settings import flatten
 from pdisco_jax.data.dataset import Fingerprints
+from pdisco_jax.data.images.intensity import Intensity
 from pdisco_jax.pipeline.exemplars import EXEMPLARS_FILE
 from pdisco_jax.runtime.files import read_json
 from pdisco_jax.weights.formats import IMAGES_FILE, MODEL_FOLDER, read_run
@@ -63,6 +64,12 @@ def earlier_split(workdir: epath.Path) -> Fingerprints:
     if stored is None or stored["format_version"] > 3 or not (workdir / IMAGES_FILE).exists():
         return frozenset()
     return frozenset(short_hash for _, short_hash in read_json(workdir / IMAGES_FILE).values())
+
+
+def earlier_intensity(workdir: epath.Path) -> Intensity:
+    """How a run of format 1 has shown its deep images so far, or None for any other."""
+    stored = read_run(workdir)
+    return "full" if stored and stored["format_version"] < 2 else None
 
 
 def may_take_a_model_as_backbone(workdir: epath.Path) -> bool:

@@ -46,14 +46,14 @@ def train_and_compare(configs: Sequence[ConfigDict], workdir: epath.PathLike) ->
     out.require_replaceable(results)
     dataset = open_configured(first.data, trained_on=earlier_split(workdir / f"k{first.model.num_parts}"))
     split = "validation" if dataset.validation else "train"  # K is a setting, so test images stay out of it
-    examples = across_classes(dataset.split(split), _SCORED)
-    stride = -(-len(examples) // overlays.PICTURED)
     shows_photos = split != "train" or first.model.thumbnails
 
     table, runs = [], []
     for config in configs:
         folder = workdir / f"k{config.model.num_parts}"
         model = train(config, folder, dataset)
+        examples = across_classes(dataset.with_intensity(model.model.intensity).split(split), _SCORED)
+        stride = -(-len(examples) // overlays.PICTURED)
         scored = list(results_of(model.runner, examples, "Comparing"))
         usage = np.mean([result.main.areas[:-1] > 0 for result in scored], axis=0)
         accuracies = [row[f"{split}/top1"] for row in read_history(folder) if f"{split}/top1" in row]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from pdisco_jax.weights import authors
 from pdisco_jax.weights import model as model_folder
 from pdisco_jax.weights.loading import load_model
 from tests.helpers import TINY, load_backbone, tiny_backbone_tensors, tiny_model
@@ -146,3 +147,7 @@ def test_a_model_folder_from_a_later_release_or_with_foreign_weights(tmp_path, p
     assert "Upgrade pdisco_jax" in refusal("convert", tmp_path / "model", tmp_path / "out")
     record.write_text(json.dumps(stored | {"head": stored["head"] | {"num_parts": 9}}))
     assert "do not fit" in refusal("convert", tmp_path / "model", tmp_path / "out")
+
+
+def test_the_flags_for_the_authors_code_ask_for_its_centre_crop():
+    assert "--center_crop" in authors.flags(tiny_model()).split()

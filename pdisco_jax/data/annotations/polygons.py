@@ -6,7 +6,6 @@ import functools
 import io
 import logging
 import math
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from PIL import Image, ImageDraw
 from pdisco_jax.data.annotations.mask_values import Reader
 from pdisco_jax.data.images.files import MAX_PIXELS
 from pdisco_jax.runtime.errors import UserError, some_of
+from pdisco_jax.runtime.files import tidy_text
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +34,13 @@ class Numbers(dict[str, int]):
     """
 
     def __missing__(self, name: str) -> int:
-        spelling = _plainly(name)
-        known = RESERVED | {_plainly(other): number for other, number in self.items()}
+        spelling = tidy_text(name).casefold()
+        known = RESERVED | {tidy_text(other).casefold(): number for other, number in self.items()}
         if spelling in known:
             return known[spelling]
         if len(self) == 254:
             raise UserError("The masks have over 254 categories. Merge some.")
-        return self.setdefault(unicodedata.normalize("NFC", name.strip()), len(self) + 1)
-
-
-def _plainly(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+        return self.setdefault(tidy_text(name), len(self) + 1)
 
 
 def from_coco(coco: Json, path: epath.Path, numbers: Numbers) -> Iterator[tuple[str, Reader, bool]]:
@@ -92,7 +88,7 @@ def from_labelme(file: Json, path: epath.Path, numbers: Numbers) -> Reader:
         for shape in file["shapes"]:
             if (kind := shape.get("shape_type") or "polygon") not in (*_CORNERED, "circle", "mask"):
                 raise UserError(
-                    f"In {path}, {shape['label']} is a {kind}, which has no area. "
+                    f"In {path}, {shape['label']} is a {kind}, which cannot be filled. "
                     "Draw it as a polygon, or remove it."
                 )
         shapes: list[Shape] = [

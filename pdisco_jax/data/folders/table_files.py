@@ -2,13 +2,12 @@
 
 import csv
 import io
-import unicodedata
 from collections.abc import Callable
 
 from etils import epath
 
 from pdisco_jax.runtime.errors import UserError
-from pdisco_jax.runtime.files import decoded, read_annotations
+from pdisco_jax.runtime.files import decoded, read_annotations, tidy_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 Cells = list[list[str]]  # by row, with no blank rows
@@ -101,6 +100,6 @@ def _spans_lines(rows: Cells) -> bool:
 
 
 def _tidied(rows: Cells) -> Cells:
-    """With single spaces, accents in one code point, and no blank rows."""
-    tidied = [[" ".join(unicodedata.normalize("NFC", cell).split()) for cell in row] for row in rows]
+    """With plain cells, and no blank rows."""
+    tidied = [list(map(tidy_text, row)) for row in rows]
     return [row for row in tidied if any(row)]

@@ -56,9 +56,9 @@ def scale_for(levels: Iterable[Scale]) -> Scale | None:
 
 def wider(first: Intensity, second: Scale | None) -> Intensity:
     """A model's scale, widened where further images need it."""
-    if not isinstance(first, Scale) or second is None:
-        return first or second
-    if first.of_floats != second.of_floats:
+    if second is None:
+        return first
+    if not isinstance(first, Scale) or first.of_floats != second.of_floats:
         return second
     return Scale(min(first.black, second.black), max(first.white, second.white), first.of_floats)
 

@@ -20,6 +20,7 @@ from pdisco_jax.data.images.intensity import Intensity, Scale, scale_for
 from pdisco_jax.data.images.scientific import RawImage
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path
+from pdisco_jax.runtime.progress import with_progress
 from pdisco_jax.runtime.threads import in_threads
 
 log = logging.getLogger(__name__)
@@ -139,14 +140,17 @@ def scale_of(sources: Iterable[Source | ImageFile]) -> Scale | None:
 
     candidates: list[Photo | Image.Image] = []
     for source in sources:
-        if isinstance(source, Image.Image) and source.mode.startswith(("I", "F")):
+        if isinstance(source, Image.Image) and scientific.is_deep(source):
             settled(source)
             candidates.append(source)
         elif isinstance(source, Photo) and not source.origin.lower().endswith(_NEVER_DEEP):
             candidates.append(source)
         elif isinstance(source, str | os.PathLike) and not os.fspath(source).lower().endswith(_NEVER_DEEP):
             candidates.append(Photo.at(as_path(source)))
-    levels = [x for x in in_threads(levels_in, candidates, THREADS) if x]
+    if not candidates:
+        return None
+    each = with_progress(in_threads(levels_in, candidates, THREADS), "Checking depths", len(candidates))
+    levels = [x for x in each if x]
     if scale := scale_for(levels):
         log.info("In %d deep images, %g is black and %g is white.", len(levels), scale.black, scale.white)
     return scale

@@ -126,9 +126,14 @@ def read_deep_png(encoded: bytes, header: Image.Image) -> RawImage:
     )
 
 
+def is_deep(image: object) -> bool:
+    """Whether it is a PIL image of integers or floats."""
+    return isinstance(image, Image.Image) and image.mode.startswith(("I", "F"))
+
+
 def of_deep_image(image: Image.Image) -> RawImage | None:
     """The values of a PIL image of integers or floats, or None if it has 8 bits."""
-    if not image.mode.startswith(("I", "F")):
+    if not is_deep(image):
         return None
     values = np.asarray(image)[..., None]  # first, since Pillow turns a TIFF upright as it loads
     return RawImage(

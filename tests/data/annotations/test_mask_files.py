@@ -227,7 +227,7 @@ def labelme(path, labels=PARTS, kind="polygon"):
 
 def test_labelme_is_read_as_meant_and_what_is_passed_over_is_named(tmp_path, logged):
     labelme(tmp_path / "p0.json")
-    labelme(tmp_path / "p1.json", ["Body", "head ", "TAIL"])
+    labelme(tmp_path / "p1.json", ["Body", "head ", "TAIL\0"])
     labelme(tmp_path / "p2.json", [])
     Image.fromarray(parts()).save(tmp_path / "p3.png")
     *masks, undrawn, _ = read(tmp_path, [f"p{n}.jpg" for n in range(4)])
