@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from pdisco_jax.backbones.vit import ViTSpec
 from pdisco_jax.config.settings import check_setting
 from pdisco_jax.data.views import UNNORMALISED, Normalisation
 from pdisco_jax.methods.pdiscoformer.head import PartHead
@@ -22,6 +23,7 @@ from pdisco_jax.weights.loading import load_weights
 from pdisco_jax.weights.model import backbone_of, save_model
 from pdisco_jax.weights.settings import Settings
 from pdisco_jax.weights.tensors import FILE_SUFFIXES, TORCH_SUFFIXES, WEIGHTS_FILE, Tensors, write_tensors
+from pdisco_jax.weights.vit import TIMM_SIZES
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +62,13 @@ def convert(
     elif _names_a_file(destination):
         raise UserError(f"A model is a folder, unlike {destination}. For PyTorch's layout, add --to torch.")
     else:
+        if class_names and len(class_names) != (count := weights.network.head.num_classes):
+            raise UserError(
+                f"The model has {count} classes, and {len(class_names)} names were given. Give one for each "
+                "class that it was trained on."
+            )
         if class_names:
-            weights = weights.replace(class_names=weights.names_for(class_names))
+            weights = weights.replace(class_names=tuple(class_names))
         save_model(weights, destination, model_card(weights))
 
 
@@ -89,6 +96,9 @@ def _write_for_the_authors(model: PartModel, destination: epath.Path) -> None:
         else:
             _write_state_dict(tensors, destination, authors.hub_config(model) | timm_config(spec))
         log.info("In the authors' code, build the model with %s.", authors.flags(model))
+        spec = model.network.spec
+        if isinstance(spec, ViTSpec) and not spec.origin and spec.width not in TIMM_SIZES:
+            log.warning("No ViT of timm's has a width of %d, so that --model_arch does not fit.", spec.width)
         if not _names_a_file(destination):
             log.info(
                 "Give `from_pretrained` timm_backbone=%r, input_size=%d.", timm_name(spec), spec.image_size

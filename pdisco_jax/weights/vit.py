@@ -74,10 +74,19 @@ def recognise(given: Tensors, settings: Settings) -> tuple[ViTSpec, Tensors]:
     return spec, tensors
 
 
+TIMM_SIZES = {
+    192: "tiny",
+    384: "small",
+    768: "base",
+    1024: "large",
+    1280: "huge",
+    1536: "giant",
+    _7B_WIDTH: "7b",
+}
+
+
 def timm_name(spec: ViTSpec) -> str:
-    size = {192: "tiny", 384: "small", 768: "base", 1280: "huge", 1536: "giant", _7B_WIDTH: "7b"}.get(
-        spec.width, "large"
-    )
+    size = TIMM_SIZES.get(spec.width, "large")
     if spec.rotary:
         return f"vit_{size}{'_plus' * (spec.swiglu and size != '7b')}_patch{spec.patch_size}_dinov3_qkvb"
     ending = "reg4_" * bool(spec.registers) + "dinov2.lvd142m" if spec.layer_scale else "224"

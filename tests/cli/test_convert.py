@@ -112,7 +112,7 @@ def test_every_faulty_key_is_listed(tmp_path, refused_file):
 
 def test_data_with_another_class_count(tmp_path, refused_file):
     line = refused_file(TINY, "--data", write_cub(tmp_path / "cub", classes=(1, 2)))
-    assert "The model has 5 classes and the data has 2" in line
+    assert "The model has 5 classes, and 2 names were given" in line
 
 
 def test_a_full_disk_leaves_nothing(refused_file, monkeypatch):

@@ -27,12 +27,14 @@ class Listed(NamedTuple):
     Attributes:
       source: the folder that it was found under, or its COCO file without the suffix.
       name: its path within that, which ends like its photo's.
+      file: that holds it.
       read: gives the stored values.
       has_categories: whether its file says what those mean, as a plain picture does not.
     """
 
     source: str
     name: str
+    file: epath.Path
     read: Reader
     has_categories: bool
 
@@ -76,7 +78,7 @@ class MaskSet:
         if not pairs:
             raise UserError(f"No mask in {self.origin} is named after a photo, such as {photos[0]}.")
         for photo, place in pairs[:: max(len(pairs) // _MATCHES_SHOWN, 1)][:_MATCHES_SHOWN]:
-            log.info("The mask of %s is %s.", photo, self.masks[place].path)
+            log.info("The mask of %s is in %s.", photo, self.masks[place].file)
         if strays := set(range(len(names))).difference(places):
             log.warning("%d masks match no photo: %s.", len(strays), some_of((names[x] for x in strays), 3))
 
@@ -129,7 +131,7 @@ class MaskSet:
         for file in pictures:
             read = functools.partial(mask_pictures.read_mask, file, str(file), palette)
             name = str(file.relative_to(root).with_suffix(""))
-            self.masks.append(Listed(str(root), name, read, has_categories=bool(label_maps)))
+            self.masks.append(Listed(str(root), name, file, read, has_categories=bool(label_maps)))
 
         stems = {Name.of(name).stem for name in (*(x.stem for x in pictures), *(x.name for x, _ in drawn))}
         stems |= set(map(without_additions, stems))
@@ -145,12 +147,12 @@ class MaskSet:
         if "shapes" in content:  # It is named after its photo, since its `imagePath` is of another machine.
             read = polygons.from_labelme(content, file, self.numbers)
             name = str(file.relative_to(root).with_suffix(""))
-            yield Listed(str(root), name, read, True), bool(content["shapes"])
+            yield Listed(str(root), name, file, read, True), bool(content["shapes"])
         elif "annotations" in content:
             # Roboflow names every split's file alike, and tells them apart by its folder.
             source = file.parent if file.name == "_annotations.coco.json" else file.with_suffix("")
             for name, read, has_shapes in polygons.from_coco(content, file, self.numbers):
-                yield Listed(str(source), name, read, True), has_shapes
+                yield Listed(str(source), name, file, read, True), has_shapes
 
 
 def _mask_pictures(images: Sequence[epath.Path]) -> list[epath.Path]:

@@ -103,7 +103,7 @@ def test_the_log_says_what_each_value_was_taken_for(tmp_path, logged, stored, me
     Image.fromarray(np.array(stored, np.uint8)[parts()]).save(tmp_path / "p0.png")
     np.testing.assert_array_equal(read(tmp_path)[0], np.array(meant)[parts()])
     assert said in logged.text
-    assert f"The mask of p0.jpg is {tmp_path}/p0." in logged.text
+    assert f"The mask of p0.jpg is in {tmp_path}/p0.png." in logged.text
 
 
 @pytest.mark.parametrize(
