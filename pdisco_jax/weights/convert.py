@@ -96,7 +96,6 @@ def _write_for_the_authors(model: PartModel, destination: epath.Path) -> None:
         else:
             _write_state_dict(tensors, destination, authors.hub_config(model) | timm_config(spec))
         log.info("In the authors' code, build the model with %s.", authors.flags(model))
-        spec = model.network.spec
         if isinstance(spec, ViTSpec) and not spec.origin and spec.width not in TIMM_SIZES:
             log.warning("No ViT of timm's has a width of %d, so that --model_arch does not fit.", spec.width)
         if not _names_a_file(destination):
