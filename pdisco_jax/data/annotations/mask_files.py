@@ -1,6 +1,7 @@
 """Finds the masks in users' folders and files, for every command: pictures, COCO and LabelMe."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -136,8 +137,7 @@ class MaskSet:
         stems = {Name.of(name).stem for name in (*(x.stem for x in pictures), *(x.name for x, _ in drawn))}
         stems |= set(map(without_additions, stems))
         others = [file for file in images if Name.of(file.stem).stem not in stems]
-        is_flat = scan([Photo.at(file) for file in others])["is_flat"]
-        self._unread += [str(file) for file, flat in zip(others, is_flat, strict=True) if flat]
+        self._unread += map(str, _flat(others))
 
     def _drawn_in(self, file: epath.Path, root: epath.Path) -> Iterator[tuple[Listed, bool]]:
         """The masks of a COCO or LabelMe file, each with whether it has any shapes."""
@@ -156,10 +156,17 @@ class MaskSet:
 
 
 def _mask_pictures(images: Sequence[epath.Path]) -> list[epath.Path]:
-    """The PNG files, or else the TIFF files. Beside `a_mask.png`, `a.png` is the photo."""
+    """The PNG files, or else the TIFF files. Beside `a_mask.png`, `a.png` is the photo unless it is flat."""
     for suffixes in ((".png",), mask_pictures.TIFF_SUFFIXES):
         if files := [file for file in images if file.suffix.lower() in suffixes]:
             stems = [(file.parent, file.stem.casefold()) for file in files]
             photos = {(folder, plain) for folder, stem in stems if (plain := without_additions(stem)) != stem}
-            return [file for file, stem in zip(files, stems, strict=True) if stem not in photos]
+            doubted = [file for file, stem in zip(files, stems, strict=True) if stem in photos]
+            left_out = set(doubted).difference(_flat(doubted))
+            return [file for file in files if file not in left_out]
     return []
+
+
+def _flat(files: Sequence[epath.Path]) -> list[epath.Path]:
+    """Those that look like masks."""
+    return list(itertools.compress(files, scan([Photo.at(file) for file in files])["is_flat"]))

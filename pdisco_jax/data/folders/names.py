@@ -127,7 +127,10 @@ def _as_the_photos_spell_them(names: Sequence[Name], photos: Sequence[Name], kin
                 return name._replace(stem=min(originals))
         return name
 
-    return [name if name.key in keys else restored(name) for name in names]
+    # Beside a name `7`, `7_label` is of another photo.
+    taken = keys.intersection(name.key for name in names)
+    pairs = ((name, name if name.key in keys else restored(name)) for name in names)
+    return [name if changed.key in taken else changed for name, changed in pairs]
 
 
 def without_additions(stem: str) -> str:

@@ -130,7 +130,8 @@ def _photos_by_column(cells: Cells, keys: Set[str]) -> dict[int, int]:
 
 def _likeliest(readings: list[NamedRows]) -> list[NamedRows]:
     """The readings that fit. Numbered photos may be named by row numbers, ids, classes or measurements."""
-    readings = [x for x in readings if x.has_suffixes] or readings
+    most = max(x.count for x in readings)
+    readings = [x for x in readings if x.has_suffixes and 2 * x.count > most] or readings
     most = max(x.count for x in readings)
     readings = [x for x in readings if not x.has_repeats or x.count == most]
     readings = [x for x in readings if not _is_index(x)] or readings

@@ -242,3 +242,9 @@ def test_a_labelme_shape_with_no_area_is_refused(tmp_path, kind):
     labelme(tmp_path / "p0.json", kind=kind)
     with pytest.raises(UserError, match=f"body is a {kind}"):
         read(tmp_path)
+
+
+def test_the_masks_of_a_specimen_and_of_its_label_are_both_read(tmp_path):
+    for name, shift in (("a", 0), ("a_label", 5)):
+        Image.fromarray(parts(shift)).save(tmp_path / f"{name}.png")
+    np.testing.assert_array_equal(read(tmp_path, ["a.jpg", "a_label.jpg"]), [parts(), parts(5)])

@@ -209,3 +209,8 @@ def test_the_log_shows_matched_rows_and_names_what_is_left_over(tmp_path, caplog
     assert "north/1.jpg is its row north/1.jpg (species: jay)" in caplog.text
     assert "1 photos have no row: north/2.jpg" in caplog.text
     assert "2 rows name no photo: south/1.jpg, south/2.jpg" in caplog.text
+
+
+def test_a_column_that_refers_to_a_few_other_photos_is_not_the_photos_own(tmp_path):
+    text = "specimen,same_as,label\na,,jay\nb,,owl\nc,a.jpg,wren"
+    assert read(tmp_path, text, ["a.jpg", "b.jpg", "c.jpg"]).classes() == ["jay", "owl", "wren"]

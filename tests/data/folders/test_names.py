@@ -69,3 +69,7 @@ def test_the_work_grows_with_the_photos_and_not_with_their_namesakes(monkeypatch
         return len(calls)
 
     assert keys_read(400) <= 4.1 * keys_read(100)
+
+
+def test_the_row_of_a_specimens_label_is_not_the_specimens():
+    assert matched(["7.jpg"], ["7_label.jpg", "7.jpg"]) == ["7.jpg"]
