@@ -11,7 +11,7 @@ from etils import epath
 
 from pdisco_jax.data.annotations.mask_files import MaskSet
 from pdisco_jax.data.annotations.mask_pictures import as_array, read_mask
-from pdisco_jax.data.annotations.mask_values import as_meant
+from pdisco_jax.data.annotations.mask_values import Reader, as_meant, with_hard_edges
 from pdisco_jax.masks.pixels import label_pixels
 from pdisco_jax.metrics.photo_masks import PhotoMasks
 from pdisco_jax.runtime.errors import UserError, some_of
@@ -41,8 +41,12 @@ def score(found_masks: Any, true_masks: Any, background: int | None = None) -> d
     readers = as_meant(
         [functools.partial(read_mask, x, f"photo {n}") for n, x in enumerate(true)], "the list"
     )
-    pairs = ((f"photo {n}", as_array(x), readers[n]()) for n, x in enumerate(found))
-    return _scores(pairs, background, are_maps=bool(found) and as_array(found[0]).ndim == 3)
+    are_maps = bool(found) and as_array(found[0]).ndim == 3
+    arrays: list[Reader] = [functools.partial(as_array, x) for x in found]
+    if background is None and not are_maps:
+        arrays = with_hard_edges([functools.partial(read_mask, x, f"photo {n}") for n, x in enumerate(found)])
+    pairs = ((f"photo {n}", read(), readers[n]()) for n, read in enumerate(arrays))
+    return _scores(pairs, background, are_maps)
 
 
 def score_files(found: epath.PathLike, truths: Sequence[Any], background: int | None) -> dict[str, Any]:

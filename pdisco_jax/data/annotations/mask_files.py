@@ -121,18 +121,23 @@ class MaskSet:
         # Beside drawn annotations, the pictures are the photos.
         images = [file for file in files if file.suffix.lower() in SUFFIXES]
         pictures = [] if drawn else _mask_pictures(images)
-        palette = None
-        if label_maps := [file for file in files if file.name == mask_pictures.LABEL_MAP]:
-            palette = mask_pictures.read_label_map(label_maps[0], self.numbers)
-            pictures = [
-                file for file in pictures if "SegmentationObject" not in file.parts
-            ]  # CVAT's instances
+        label_maps = {
+            file.parent: mask_pictures.read_label_map(file, self.numbers)
+            for file in files
+            if file.name == mask_pictures.LABEL_MAP
+        }
+        ours = None
+        if label_maps:  # CVAT also exports each object's own mask.
+            pictures = [file for file in pictures if "SegmentationObject" not in file.parts]
         elif any(map(is_output, (root, *root.parents))) or mask_pictures.show_our_colours(pictures):
-            palette, self._are_ours = mask_pictures.our_palette(), True
+            ours, self._are_ours = mask_pictures.our_palette(), True
+        else:
+            mask_pictures.require_one_palette(pictures)
         for file in pictures:
+            palette = next((label_maps[folder] for folder in file.parents if folder in label_maps), ours)
             read = functools.partial(mask_pictures.read_mask, file, str(file), palette)
             name = str(file.relative_to(root).with_suffix(""))
-            self.masks.append(Listed(str(root), name, file, read, has_categories=bool(label_maps)))
+            self.masks.append(Listed(str(root), name, file, read, has_categories=palette is not ours))
 
         stems = {Name.of(name).stem for name in (*(x.stem for x in pictures), *(x.name for x, _ in drawn))}
         stems |= set(map(without_additions, stems))

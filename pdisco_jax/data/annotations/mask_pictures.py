@@ -1,5 +1,6 @@
 """The values that one mask picture stores: as numbers, as greys, as its alpha channel or as known colours."""
 
+import contextlib
 import io
 import os
 import re
@@ -23,6 +24,7 @@ TIFF_SUFFIXES = (".tif", ".tiff")
 Palette = dict[tuple[int, ...], int]  # each colour's value
 MaskSource = str | os.PathLike | Image.Image | np.ndarray
 
+_MOST_FLAT_COLOURS = 64  # More are a photo's.
 _STRAY = 0.02  # of the pixels, which a soft brush may leave in no part's colour
 
 
@@ -63,6 +65,8 @@ def as_array(source: MaskSource, palette: Palette | None = None) -> np.ndarray:
         if path.suffix.lower() in TIFF_SUFFIXES and (values := _read_label_tiff(path)) is not None:
             return values
         with ImageFile.at(path).open() as image:
+            if image.format == "PNG" and image.mode in ("RGB", "RGBA"):
+                image = _with_low_bits(path.read_bytes()) or image
             return as_array(ImageOps.exif_transpose(image), palette)
     if not isinstance(source, Image.Image):
         return np.asarray(source)
@@ -94,10 +98,44 @@ def show_our_colours(files: Sequence[epath.Path]) -> bool:
     return False
 
 
+def require_one_palette(files: Sequence[epath.Path]) -> None:
+    """Refuses indexed pictures that give a colour different indices, since either may be what was meant."""
+
+    def indices_in(file: epath.Path) -> dict[tuple[int, ...], int]:
+        with contextlib.suppress(UserError), ImageFile.at(file).open() as image:
+            if image.mode == "P" and not _has_only_greys(image):
+                colours = np.reshape(image.getpalette() or [], (-1, 3)).tolist()
+                used = [index for index in np.unique(np.asarray(image)).tolist() if index < len(colours)]
+                by_colour = {tuple(colours[index]): index for index in used}
+                return by_colour if len(by_colour) == len(used) else {}  # A short palette may repeat.
+        return {}
+
+    seen: dict[tuple[int, ...], tuple[int, epath.Path]] = {}
+    for file, indices in zip(files, in_threads(indices_in, files, THREADS), strict=True):
+        for colour, index in indices.items():
+            earlier, other = seen.setdefault(colour, (index, file))
+            if earlier != index:
+                raise UserError(
+                    f"The colour {colour} has the index {earlier} in {other} and {index} in {file}. "
+                    "Save all masks with one palette."
+                )
+
+
 def _in_8_bits(mask: np.ndarray) -> np.ndarray:
     """Greys keep their top 8 bits. Parts' numbers stay, and white beside them is unlabelled."""
     are_numbers = not np.any((mask >= UNLABELLED) & (mask < 2**16 - 1))
     return mask.clip(max=UNLABELLED) if are_numbers else mask >> 8
+
+
+def _with_low_bits(png: bytes) -> Image.Image | None:
+    """Small numbers in 16-bit channels, of which Pillow would keep the top 8 bits and so nothing."""
+    if png[24] != 16:  # the depth, in its header
+        return None
+    import imagecodecs
+
+    values = imagecodecs.png_decode(png)
+    colours = values[..., :3] if values.shape[2] > 2 else values[..., 0]
+    return Image.fromarray(colours.astype(np.uint8)) if 0 < colours.max() < 2**8 else None
 
 
 def _read_label_tiff(path: epath.Path) -> np.ndarray | None:
@@ -107,7 +145,9 @@ def _read_label_tiff(path: epath.Path) -> np.ndarray | None:
     try:
         with tifffile.TiffFile(io.BytesIO(path.read_bytes())) as file:
             page = file.series[0].keyframe
-            is_plain = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel == 1
+            # Booleans are saved with white as zero, which says how to show them and not what they mean.
+            is_grey = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.MINISWHITE)
+            is_plain = is_grey and page.samplesperpixel == 1 and page.tags.valueof("Orientation", 1) == 1
             return np.squeeze(file.asarray()) if is_plain else None
     except Exception as error:  # Its decoders have errors of their own.
         raise UserError(f"Cannot read {path} ({error}). Save it again, or as PNG.") from error
@@ -126,8 +166,9 @@ def _without_channels(image: Image.Image) -> np.ndarray:
     colours, alpha = pixels[..., :3], pixels[..., 3]
     if alpha.min() < alpha.max():
         opaque = np.unique(pixels.view("<u4")[..., 0][alpha == alpha.max()])
-        is_black_and_white = len(opaque) > 1 and (np.ptp(colours, axis=-1) == 0).all() and 0 in opaque & 0xFF
-        if len(opaque) == 1 or (len(opaque) > 2**6 and not is_black_and_white):
+        red, green, blue = colours[alpha == alpha.max()][0].tolist()
+        is_a_part = len(opaque) == 1 and 0 < red == green == blue < 255  # Other files show other greys.
+        if not is_a_part and not 1 < len(opaque) <= _MOST_FLAT_COLOURS:
             return alpha
         colours[2 * alpha.astype(int) <= alpha.max()] = 0
     return colours[..., 0] if (colours == colours[..., :1]).all() else colours

@@ -24,6 +24,7 @@ Numbering = UInt8[np.ndarray, " 256"]  # what each stored value becomes
 
 _MOST_NUMBERS = 64  # Beyond it, a few values are grey levels that were chosen to be seen.
 _MOST_STRAYS = 2  # grey levels that fill no area, as thin parts may. More are blends along soft edges
+_MOST_THIN_PARTS = 8  # likewise, among numbers
 _BRIGHT = 128
 _BORDER_SHARE = 0.9  # A value that covers this much of the pictures' borders is their backdrop.
 
@@ -34,6 +35,7 @@ class Survey(NamedTuple):
     pixels: Int[np.ndarray, " 256"]
     on_border: Int[np.ndarray, " 256"]
     fills_an_area: Bool[np.ndarray, " 256"]  # of 3 x 3 pixels, which a blend along an edge does not
+    beside_255: Bool[np.ndarray, " 256"]  # whether one mask holds both
 
 
 def as_meant(
@@ -72,17 +74,17 @@ def renumbered(read: Reader, numbering: Numbering) -> Mask:
 
 
 def _survey(readers: Sequence[Reader]) -> Survey:
-    total = np.zeros((3, 256), np.int64)
+    total = np.zeros((4, 256), np.int64)
     for counts in in_threads(_count_values, readers, THREADS):
         total += counts
-    return Survey(total[0], total[1], total[2] > 0)
+    return Survey(total[0], total[1], total[2] > 0, total[3] > 0)
 
 
-def _count_values(read: Reader) -> Int[np.ndarray, "3 256"]:
+def _count_values(read: Reader) -> Int[np.ndarray, "4 256"]:
     try:
         mask = read()
     except UserError:
-        return np.zeros((3, 256), np.int64)
+        return np.zeros((4, 256), np.int64)
     border = np.concatenate([mask[0], mask[-1], mask[:, 0], mask[:, -1]])
     is_level = (mask[:, :-2] == mask[:, 1:-1]) & (
         mask[:, 2:] == mask[:, 1:-1]
@@ -90,7 +92,8 @@ def _count_values(read: Reader) -> Int[np.ndarray, "3 256"]:
     middle = mask[1:-1, 1:-1]
     is_inside = is_level[:-2] & is_level[1:-1] & is_level[2:]
     is_inside &= (mask[:-2, 1:-1] == middle) & (mask[2:, 1:-1] == middle)
-    return np.stack([np.bincount(x.ravel(), minlength=256) for x in (mask, border, middle[is_inside])])
+    counts = [np.bincount(x.ravel(), minlength=256) for x in (mask, border, middle[is_inside])]
+    return np.stack([*counts, counts[0] * (counts[0][UNLABELLED] > 0)])
 
 
 def _has_soft_edges(survey: Survey) -> bool:
@@ -111,15 +114,17 @@ def _numbering(survey: Survey, origin: str, known_parts: int) -> Numbering:
     below_255 = values[values < UNLABELLED]
     if _has_soft_edges(survey):
         return (2 * np.arange(256) > values[-1]).astype(np.uint8)
-    if not len(below_255):
-        numbering[UNLABELLED] = 1
+    strays = np.count_nonzero(~survey.fills_an_area[values])
+    if not len(below_255) or (values.tolist() == [1, UNLABELLED] and not survey.beside_255[1]):
+        numbering[UNLABELLED] = 1  # Some tools save an object as 1, and others as white.
         return numbering
-    if below_255[-1] <= max(_MOST_NUMBERS, known_parts):
+    is_noisy = strays > _MOST_THIN_PARTS and survey.fills_an_area[0]  # as JPEG leaves it
+    if below_255[-1] <= max(_MOST_NUMBERS, known_parts) and (below_255[-1] <= known_parts or not is_noisy):
         return numbering
     are_consecutive = 2 * len(below_255) > below_255[-1]  # as the numbers of very many parts are
-    if are_consecutive and len(values) < 0.9 * UNLABELLED and survey.fills_an_area[values].mean() > 0.5:
+    if are_consecutive and len(values) < 0.9 * UNLABELLED and not is_noisy:
         return numbering
-    if are_consecutive or np.count_nonzero(~survey.fills_an_area[values]) > _MOST_STRAYS:
+    if are_consecutive or strays > _MOST_STRAYS:
         raise UserError(
             f"The masks in {origin} have {len(values)} values, as if their parts had soft edges. "
             "Save them with hard edges, as PNG."

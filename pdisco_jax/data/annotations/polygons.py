@@ -114,6 +114,8 @@ def coco_region(segmentation: Any, height: int, width: int) -> np.ndarray:
             other = "the photo turned, as by its EXIF rotation" if is_turned else "another size"
             raise ValueError(f"its run lengths are for {other}")
         is_plain = isinstance(segmentation["counts"], list)
+        if is_plain and sum(segmentation["counts"]) != height * width:
+            raise ValueError("its run lengths do not add up to its size")
         runs = segmentation | {"size": [height, width]}  # some tools write 100.0
         return mask.decode(mask.frPyObjects(runs, height, width) if is_plain else runs) > 0
     # pycocotools crashes on a polygon of two points.

@@ -1,5 +1,6 @@
 """A user's table of photos: each photo's row, and the columns that hold its class and its split."""
 
+import collections
 import dataclasses
 import logging
 import re
@@ -22,7 +23,7 @@ _CLASS_HEADING = re.compile(
     r"(label|class|category|species|breed|taxon|target|diagnosis|scientific)s?(.?(name|id))?", re.I
 )
 _SPLIT_HEADING = re.compile(r"split|set|subset|partition|data.?set", re.I)
-_NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-")
+_NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "#ref!", "#value!", "?", "-")
 _DATE_OR_MEASUREMENT = re.compile(
     r"-?\d+([-/.,:]\d+)+([ T].*)?|\d{1,2}[ -]\w{3,9}[ -]\d{2,4}|\w{3,9} \d{1,2}, \d{4}"
 )
@@ -55,12 +56,15 @@ class LabelTable:
         origin, keys = ", ".join(map(str, paths)), {Name.of(photo).key for photo in photos}
         headings: dict[str, None] = {}
         by_name: dict[tuple[str, str], Row] = {}
+        stems = collections.Counter(as_path(path).stem for path in paths)
         for path in map(as_path, paths):
+            # Tables of one name, as Roboflow writes them, are told apart by their folders.
+            source = path.stem if stems[path.stem] == 1 else str(path.parent)
             table = read_named_rows(path, keys, photo_column)
             headings |= dict.fromkeys(table.headings)
             for name, cells in table.rows:
                 row = {heading: cell for heading, cell in zip(table.headings, cells, strict=False) if cell}
-                if by_name.setdefault((name, path.stem), row) != row:
+                if by_name.setdefault((name, source), row) != row:
                     raise UserError(f"{path} has two rows for {name} that differ. Keep one.")
         names, sources = [name for name, _ in by_name], [source for _, source in by_name]
         places, rows = match_names(photos, names, sources, f"row of {origin}"), list(by_name.values())

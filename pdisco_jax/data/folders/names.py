@@ -4,7 +4,7 @@ import collections
 import re
 import unicodedata
 import urllib.parse
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import NamedTuple, Self
 
 from pdisco_jax.data.folders.listing import SUFFIXES
@@ -14,9 +14,12 @@ Folders = tuple[str, ...]  # from the innermost
 
 # What tools add to a photo's stem.
 _ADDITIONS = (
+    re.compile(r"\?[^?]*$"),  # a URL's query
+    re.compile(r"\.(dcm|dng|cr[23]|nef|arw|raf|orf|rw2|czi|nd2|lif|svs)$"),  # of a raw original
+    re.compile(r"(?<=\d)\.0+$"),  # a spreadsheet's decimals
     re.compile(r"^[0-9a-f]{8}(-|__)"),  # Label Studio
-    re.compile(r"_[a-z]{3,4}\.rf\.[0-9a-z]+$"),  # Roboflow
     re.compile(r"[\W_](mask|seg|segmentation|label|gt|alpha)s?$"),
+    re.compile(r"_[a-z]{3,4}\.rf\.[0-9a-z]+$"),  # Roboflow
     re.compile(r"^(mask|seg|segmentation|label|gt)s?[\W_]"),
 )
 
@@ -116,9 +119,7 @@ def _as_the_photos_spell_them(names: Sequence[Name], photos: Sequence[Name], kin
         by_safe_stem[_safe(photo.stem)].add(photo.stem)
 
     def restored(name: Name) -> Name:
-        stem = Name.of(urllib.parse.unquote(name.stem)).stem
-        for addition in (None, *_ADDITIONS):
-            stem = Name.of(addition.sub("", stem)).stem if addition else stem
+        for stem in _earlier_stems(name.stem):
             if name._replace(stem=stem).key in keys:
                 return name._replace(stem=stem)
             if len(originals := by_safe_stem.get(stem, set())) > 1:
@@ -133,11 +134,26 @@ def _as_the_photos_spell_them(names: Sequence[Name], photos: Sequence[Name], kin
     return [name if changed.key in taken else changed for name, changed in pairs]
 
 
+def photo_key(text: str, keys: Set[str]) -> str | None:
+    """Which of these photos' keys some text means, as it stands or once tools' changes are undone."""
+    name = Name.of(text)
+    if name.key in keys:
+        return name.key
+    return next((key for stem in _earlier_stems(name.stem) if (key := Name(stem, "", ()).key) in keys), None)
+
+
 def without_additions(stem: str) -> str:
     """The stem of a photo, if a tool has made this one from it, as in `a_mask`."""
+    return _earlier_stems(stem)[-1]
+
+
+def _earlier_stems(stem: str) -> list[str]:
+    """What is left as each of the tools' changes is undone in turn."""
+    stems = [Name.of(urllib.parse.unquote(stem)).stem if "%" in stem else stem]
     for addition in _ADDITIONS:
-        stem = addition.sub("", stem)
-    return stem
+        if (shorter := addition.sub("", stems[-1])) not in ("", stems[-1]):
+            stems.append(Name.of(shorter).stem)
+    return stems
 
 
 def _safe(stem: str) -> str:

@@ -10,13 +10,15 @@ from typing import Self
 
 from etils import epath
 
-from pdisco_jax.data.folders.names import Name
+from pdisco_jax.data.folders.names import Name, photo_key
 from pdisco_jax.data.folders.table_files import Cells, read_sheets
 from pdisco_jax.runtime.errors import UserError, repeated, some_of
 
 Row = dict[str, str]  # cells by their headings
 
 _PHOTO_HEADING = re.compile(r"(file|image|img|photo|picture)(.?(name|id|path|number|no))?|path", re.I)
+_SUFFIX = re.compile(r"\.[a-z]\w{1,3}($|\?)", re.I)
+_CELLS_TRIED = 200  # of a column, to see whether a tool has changed its names
 # As pandas, R and GIS programs head the row numbers that they add.
 _INDEX_HEADING = re.compile(
     r"column \d+|index|level_0|unnamed: 0|row(.?number)?|#|x|\.\.\.1|fid|objectid", re.I
@@ -47,12 +49,12 @@ class NamedRows:
 
     @classmethod
     def of(cls, sheet: str, cells: Cells, column: int, keys: Set[str]) -> Self:
-        first = next(n for n, row in enumerate(cells) if row[column:] and Name.of(row[column]).key in keys)
+        first = next(n for n, row in enumerate(cells) if row[column:] and photo_key(row[column], keys))
         headings, body = _split_off_headings(cells, first, column)
         rows = [
             (row[column], row[:column] + row[column + 1 :]) for row in body if row[column:] and row[column]
         ]
-        named = [key for name, _ in rows if (key := Name.of(name).key) in keys]
+        named = [key for name, _ in rows if (key := photo_key(name, keys))]
         heading = headings.pop(column)
         return cls(sheet, heading, headings, rows, named)
 
@@ -65,7 +67,7 @@ class NamedRows:
 
     @property
     def has_suffixes(self) -> bool:
-        return 2 * sum(bool(Name.of(name).suffix) for name, _ in self.rows) > len(self.rows)
+        return 2 * sum(bool(_SUFFIX.search(name)) for name, _ in self.rows) > len(self.rows)
 
     @property
     def counts_the_rows(self) -> bool:
@@ -123,9 +125,14 @@ def read_named_rows(path: epath.Path, keys: Set[str], photo_column: str = "") ->
 
 def _photos_by_column(cells: Cells, keys: Set[str]) -> dict[int, int]:
     """How many photos each column names, for those that name any."""
-    columns = enumerate(itertools.zip_longest(*cells, fillvalue=""))
-    counts = {n: len({Name.of(cell).key for cell in set(column) if cell} & keys) for n, column in columns}
-    return {column: count for column, count in counts.items() if count}
+    counts = {}
+    for number, column in enumerate(itertools.zip_longest(*cells, fillvalue="")):
+        distinct = list(dict.fromkeys(filter(None, column)))
+        if any(photo_key(cell, keys) for cell in distinct[:_CELLS_TRIED]):
+            counts[number] = len({photo_key(cell, keys) for cell in distinct} - {None})
+        elif named := {Name.of(cell).key for cell in distinct} & keys:
+            counts[number] = len(named)
+    return counts
 
 
 def _likeliest(readings: list[NamedRows]) -> list[NamedRows]:
@@ -155,6 +162,7 @@ def _split_off_headings(cells: Cells, first: int, column: int) -> tuple[list[str
     width = max(map(len, cells[first:]))
     # R writes no heading over its row numbers.
     has_row_numbers = width > 2 and all(len(row) == width and row[0].isdecimal() for row in cells[first:])
+    has_row_numbers &= any(row[-1] for row in cells[first:])  # Otherwise the rows end with a separator.
     above = [["", *row] if has_row_numbers and len(row) == width - 1 else row for row in cells[:first]]
 
     def may_be_headings(row: list[str]) -> bool:

@@ -44,7 +44,7 @@ def scale_for(levels: Iterable[Scale]) -> Scale | None:
     if not levels:
         return None
     # Among other kinds of image, floats from 0 to 1 keep their own range.
-    levels = [x for x in levels if not _runs_from_0_to_1(x)] or levels
+    levels = [x for x in levels if not _lies_within_0_and_1(x)] or levels
     low, high = min(x.black for x in levels), max(x.white for x in levels)
     of_floats = all(x.of_floats for x in levels)
     if _runs_from_0_to_1(Scale(low, high, of_floats)):
@@ -90,7 +90,11 @@ def _for_another_kind(levels: Scale, scale: Scale | None) -> Scale:
 
 
 def _runs_from_0_to_1(levels: Scale) -> bool:
-    return levels.of_floats and levels.black > 1 - _OVERSHOOT and 1 / 256 < levels.white <= _OVERSHOOT
+    return _lies_within_0_and_1(levels) and levels.white > 1 / 256
+
+
+def _lies_within_0_and_1(levels: Scale) -> bool:
+    return levels.of_floats and levels.black > 1 - _OVERSHOOT and levels.white <= _OVERSHOOT
 
 
 def _highest(values: Values) -> float:

@@ -101,6 +101,11 @@ def read_tiff(encoded: bytes) -> RawImage | Image.Image:
         values = np.moveaxis(series.asarray(), [series.axes.index(axis) for axis in "YX"], [0, 1])
         values = values.reshape(*values.shape[:2], count)
 
+        if (
+            "GDAL_NODATA" in page.tags and values.dtype != np.uint8
+        ):  # a value that marks what was not measured
+            values = np.where(values == page.nodata, 0, values)
+
         white = None
         if values.dtype.kind == "u" and page.bitspersample != 8 * values.itemsize:  # packed, as 12 bits are
             white = 2**page.bitspersample - 1
@@ -135,10 +140,11 @@ def of_deep_image(image: Image.Image) -> RawImage | None:
     """The values of a PIL image of integers or floats, or None if it has 8 bits."""
     if not is_deep(image):
         return None
+    # Pillow stretches a PGM file from the maximum that it states, unless that is the type's own.
+    is_stretched = image.format == "PPM" and any(x.codec_name != "raw" for x in getattr(image, "tile", ()))
     values = np.asarray(image)[..., None]  # first, since Pillow turns a TIFF upright as it loads
-    return RawImage(
-        values, info={"exif": image.getexif().tobytes(), "icc_profile": image.info.get("icc_profile")}
-    )
+    info = {"exif": image.getexif().tobytes(), "icc_profile": image.info.get("icc_profile")}
+    return RawImage(values, info=info, white=2**16 - 1 if is_stretched else None)
 
 
 def _main_series(file: "tifffile.TiffFile") -> "tifffile.TiffPageSeries":

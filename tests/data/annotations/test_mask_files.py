@@ -1,10 +1,12 @@
 """A mask is read as it was meant or refused, whichever tool saved it."""
 
+import io
 import json
 import logging
 import tempfile
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -196,6 +198,7 @@ def test_coco_is_read_as_other_tools_write_it(tmp_path, change):
         ({"segmentation": [], "bbox": [1, 1, 5, 5]}, "no outline: head"),
         ({"category_id": None}, "have no category"),
         ({"image_id": 7}, "images that it does not list: 7"),
+        ({"segmentation": {"size": [60, 80], "counts": [100, 200]}}, "do not add up"),
         ({"segmentation": {"size": [80, 60], "counts": [4800]}}, "turned"),
     ],
 )
@@ -248,3 +251,48 @@ def test_the_masks_of_a_specimen_and_of_its_label_are_both_read(tmp_path):
     for name, shift in (("a", 0), ("a_label", 5)):
         Image.fromarray(parts(shift)).save(tmp_path / f"{name}.png")
     np.testing.assert_array_equal(read(tmp_path, ["a.jpg", "a_label.jpg"]), [parts(), parts(5)])
+
+
+def test_an_object_is_1_in_some_files_and_white_in_others():
+    truth = parts() > 0
+    assert pdisco_jax.score([truth, truth & False], [truth, truth * np.uint8(255)])["photo_iou"] == 50
+
+
+def test_boolean_tiffs_and_16_bit_channels_keep_their_values(tmp_path):
+    tifffile.imwrite(tmp_path / "p0.tif", parts() > 0)
+    np.testing.assert_array_equal(read(tmp_path)[0], parts() > 0)
+    write(tmp_path / "p0.png", imagecodecs.png_encode(np.dstack([parts().astype(np.uint16)] * 3)))
+    np.testing.assert_array_equal(read(tmp_path)[0], parts())
+
+
+def test_a_file_that_shows_one_part_on_a_transparent_ground_keeps_its_number(tmp_path):
+    masks = [parts(), parts() * (parts() == 2)]
+    for number, mask in enumerate(masks):
+        Image.fromarray(np.dstack([mask, (mask > 0) * np.uint8(255)])).save(tmp_path / f"p{number}.png")
+    np.testing.assert_array_equal(read(tmp_path), masks)
+
+
+def test_colours_follow_the_nearest_label_map_and_are_refused_without_one(tmp_path):
+    for number, order in enumerate([(0, 1, 2), (2, 0, 1)]):
+        colours = np.array([(90, 0, 0), (0, 90, 0), (0, 0, 90)], np.uint8)[list(order)]
+        lines = [
+            f"{name}:{red},{green},{blue}::" for name, (red, green, blue) in zip(PARTS, colours, strict=True)
+        ]
+        write(tmp_path / f"task{number}/labelmap.txt", "\n".join(["background:0,0,0::", *lines]))
+        (image := Image.fromarray(parts())).putpalette(bytes(3) + colours.tobytes())
+        image.save(tmp_path / f"task{number}/p{number}.png")
+    np.testing.assert_array_equal(read(tmp_path), [parts()] * 2)
+    for label_map in tmp_path.glob("*/labelmap.txt"):
+        label_map.unlink()
+    with pytest.raises(UserError, match="one palette"):
+        read(tmp_path)
+
+
+def test_jpeg_noise_is_cut_from_an_object_and_refused_among_parts():
+    def damaged(mask):
+        Image.fromarray(mask).save(file := io.BytesIO(), "JPEG")
+        return np.asarray(Image.open(file))
+
+    assert pdisco_jax.score([damaged((parts() > 0) * np.uint8(255))], [parts() > 0])["photo_iou"] == 100
+    with pytest.raises(UserError, match="hard edges"):
+        pdisco_jax.score([parts()], [damaged(parts() * np.uint8(10))])

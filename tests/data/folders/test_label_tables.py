@@ -214,3 +214,25 @@ def test_the_log_shows_matched_rows_and_names_what_is_left_over(tmp_path, caplog
 def test_a_column_that_refers_to_a_few_other_photos_is_not_the_photos_own(tmp_path):
     text = "specimen,same_as,label\na,,jay\nb,,owl\nc,a.jpg,wren"
     assert read(tmp_path, text, ["a.jpg", "b.jpg", "c.jpg"]).classes() == ["jay", "owl", "wren"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,file,species,site\n1,2.jpg,owl,x,\n2,1.jpg,jay,y,",
+        "id,label,image\n1,owl,/data/upload/1/0a1b2c3d-2.jpg\n2,jay,/data/upload/1/9f8e7d6c-1.jpg",
+        "id,original,label\n1,2.dcm,owl\n2,1.dcm,jay",
+        "url,label\nhttps://example.org/2.jpg?1545,owl\nhttps://example.org/1.jpg?9,jay",
+        "id,label\n2.0,owl\n1.0,jay",
+        '"file" "species"\n"1" "2.jpg" "owl"\n"2" "1.jpg" "jay"',
+    ],
+)
+def test_names_are_found_as_other_programs_write_them(tmp_path, text):
+    assert read(tmp_path, text, ["1.jpg", "2.jpg"]).classes() == ["jay", "owl"]
+
+
+def test_tables_of_one_name_mean_their_own_folders(tmp_path):
+    tables = [tmp_path / split / "_classes.csv" for split in ("train", "test")]
+    for table, label in zip(tables, ("jay", "owl"), strict=True):
+        write(table, f"filename,label\n1.jpg,{label}")
+    assert LabelTable.read(tables, ["test/1.jpg", "train/1.jpg"]).classes() == ["owl", "jay"]

@@ -158,3 +158,15 @@ def test_a_model_of_the_first_format_reads_the_whole_range_as_it_did():
     model = pdisco_jax.load(DATA / "format_1/model")
     image = Image.fromarray(values).resize((model.image_size,) * 2, Image.Resampling.NEAREST)
     np.testing.assert_array_equal(model.preprocess(image)[0, ..., 0], np.round(np.asarray(image) / 257))
+
+
+def test_blank_frames_unmeasured_pixels_and_other_formats_leave_the_scale_alone():
+    floats = BRIGHT / np.float32(255)
+    gaps = np.where(np.arange(60)[:, None] < 9, np.float32(-9999), floats[..., 0])
+    others = [tiff((np.zeros_like(gaps), {})), tiff((gaps, {"extratags": [(42113, "s", 0, "-9999")]}))]
+    assert_close(shown_together([tiff((floats, {"photometric": "rgb"})), *others])[0], BRIGHT, 1)
+
+    values = BRIGHT[..., 0] * np.uint16(16)
+    pgm = Photo("frame.pgm", (b"P5 80 60 4095 " + values.astype(">u2").tobytes()).__bytes__)
+    for shown in shown_together([tiff((values, {})), pgm]):
+        assert_close(shown[..., 0], BRIGHT[..., 0], 1)
