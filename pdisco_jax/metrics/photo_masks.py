@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Int
 
-from pdisco_jax.data.annotations.mask_values import UNLABELLED
+from pdisco_jax.data.annotations.mask_values import UNLABELLED, Mask
 from pdisco_jax.metrics.agreement import Agreement, ForegroundIoU
 from pdisco_jax.metrics.state import GROUPS, Scores, jackknife
 from pdisco_jax.runtime.errors import UserError
-
-Mask = UInt8[np.ndarray, "height width"]
 
 
 class PhotoMasks:
@@ -19,7 +17,7 @@ class PhotoMasks:
     def __init__(self, photos: Iterable[tuple[str, Mask, Mask]] = ()) -> None:
         """`photos` are the first to `add`."""
         self._tables = np.zeros((GROUPS, 256, 256), np.int64)  # with a million to each photo
-        # For each photo: the true background, parts and unlabelled, by the found background and parts.
+        # For each photo: the true background and parts, by the found background and parts.
         self._sides: list[np.ndarray] = []
         for photo in photos:
             self.add(*photo)
@@ -34,7 +32,7 @@ class PhotoMasks:
         pairs = true.astype(np.uint16) << 8 | found
         counts = np.bincount(pairs.ravel(), minlength=256**2).reshape(256, 256)
         self._tables[len(self) % GROUPS] += np.rint(counts * (1e6 / true.size)).astype(np.int64)
-        self._sides.append(_summed(counts, [0, 1, UNLABELLED]))
+        self._sides.append(_summed(counts[:UNLABELLED]))
 
     def counts(self, without: int = -1) -> Int[np.ndarray, "true found"]:
         """The table of all photos, or of all but one group."""
@@ -48,11 +46,10 @@ class PhotoMasks:
         """The scores of all photos, or of all but one group."""
         counts = self.counts(without)
         sides = np.stack(self._sides)[np.arange(len(self)) % GROUPS != without]
-        sides = sides[:, :2]
         both, either = sides[:, 1, 1], sides.sum(axis=(1, 2)) - sides[:, 0, 0]
         ious = np.where(either, both / np.maximum(either, 1), 1)  # 1 if there is rightly no object
         scores = {"photo_iou": 100 * float(ious.mean()), "photos_lost": 100 * float(np.mean(ious < 0.5))}
-        scores |= ForegroundIoU(_summed(counts, [0, 1])).compute()  # type: ignore[arg-type]
+        scores |= ForegroundIoU(_summed(counts)).compute()  # type: ignore[arg-type]
         parts = 1 + np.flatnonzero(counts[1:].any(axis=1))
         if len(parts) > 1:
             scores |= Agreement(counts).compute()  # type: ignore[arg-type]
@@ -72,6 +69,6 @@ def _part_iou(counts: np.ndarray, parts: Int[np.ndarray, " parts"]) -> float:
     return 100 * float(ious[linear_sum_assignment(ious, maximize=True)].mean())
 
 
-def _summed(counts: np.ndarray, true_starts: list[int]) -> np.ndarray:
-    """The table with runs of true values merged, and all found parts merged."""
-    return np.add.reduceat(np.add.reduceat(counts, true_starts, axis=0), [0, 1], axis=1)
+def _summed(counts: np.ndarray) -> np.ndarray:
+    """The table with all true parts merged, and all found parts merged."""
+    return np.add.reduceat(np.add.reduceat(counts, [0, 1], axis=0), [0, 1], axis=1)

@@ -7,6 +7,7 @@ the objects' regions follow. Then `programs.segment` sees each object's crop.
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Literal
 
 import numpy as np
 from jax.sharding import Mesh
@@ -63,7 +64,7 @@ class Runner:
         sources: Iterable[Source],
         whole: bool = False,
         skip_unreadable: bool = False,
-        intensity: Intensity = None,
+        intensity: Intensity | Literal["find"] = "find",
     ) -> Iterator[PhotoResult]:
         """Each photo's result, in order, on this host alone. Its memory does not grow with their number.
 
@@ -84,15 +85,16 @@ class Runner:
         sources: Iterable[Source],
         whole: bool = False,
         skip_unreadable: bool = False,
-        intensity: Intensity = None,
+        intensity: Intensity | Literal["find"] = "find",
     ) -> Iterator[Cropped]:
         """The first half of `stream`: opens each photo, and finds its objects."""
-        batcher, intensity = self._batcher_for(sources), intensity or self.intensity_for(sources)
+        batcher = self._batcher_for(sources)
+        shown_by = self.intensity_for(sources) if intensity == "find" else intensity
         most_bytes = min(HELD_BYTES // batcher.batch_size, _MOST_HELD_BYTES)
 
         def open_source(place: tuple[int, Source]) -> Example:
             index, source = place
-            photo = open_photo(source, self._view.size, most_bytes, intensity)
+            photo = open_photo(source, self._view.size, most_bytes, shown_by)
             photo.size()  # read here, in a thread, and then remembered
             return Example(f"photo {index}", None, photo, index=index)
 

@@ -67,8 +67,6 @@ class StopRequest:
 
     def stop(self, step: int) -> None:
         log.info("Stopping after step %d. Run the same command again to resume.", step)
-        raise (
-            KeyboardInterrupt
-            if self.signal == signal.SIGINT
-            else SystemExit(128 + (self.signal or signal.SIGTERM))
-        )
+        if self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + (self.signal or signal.SIGTERM))

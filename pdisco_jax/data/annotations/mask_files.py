@@ -11,15 +11,13 @@ from etils import epath
 from pdisco_jax.data.annotations import mask_pictures, polygons
 from pdisco_jax.data.annotations.mask_values import Reader, as_meant, with_hard_edges
 from pdisco_jax.data.folders.listing import SUFFIXES, files_under
-from pdisco_jax.data.folders.names import Name, match_names, without_additions
+from pdisco_jax.data.folders.names import Name, a_few, match_names, without_additions
 from pdisco_jax.data.images.photos import Photo
 from pdisco_jax.data.images.scans import scan
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import as_path, is_output, read_json
 
 log = logging.getLogger(__name__)
-
-_MATCHES_SHOWN = 3
 
 
 class Listed(NamedTuple):
@@ -78,7 +76,7 @@ class MaskSet:
         pairs = [(photo, place) for photo, place in zip(photos, places, strict=True) if place is not None]
         if not pairs:
             raise UserError(f"No mask in {self.origin} is named after a photo, such as {photos[0]}.")
-        for photo, place in pairs[:: max(len(pairs) // _MATCHES_SHOWN, 1)][:_MATCHES_SHOWN]:
+        for photo, place in a_few(pairs):
             log.info("The mask of %s is in %s.", photo, self.masks[place].file)
         if strays := set(range(len(names))).difference(places):
             log.warning("%d masks match no photo: %s.", len(strays), some_of((names[x] for x in strays), 3))

@@ -1,6 +1,7 @@
 """The values that one mask picture stores: as numbers, as greys, as its alpha channel or as known colours."""
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -15,6 +16,7 @@ from pdisco_jax.data.annotations.mask_values import UNLABELLED, Mask
 from pdisco_jax.data.annotations.polygons import Numbers
 from pdisco_jax.data.images.colours import part_colours
 from pdisco_jax.data.images.files import THREADS, ImageFile
+from pdisco_jax.data.images.scientific import is_deep_png, read_deep_png
 from pdisco_jax.runtime.errors import UserError
 from pdisco_jax.runtime.files import as_path, decoded
 from pdisco_jax.runtime.threads import in_threads
@@ -28,6 +30,7 @@ _MOST_FLAT_COLOURS = 64  # More are a photo's.
 _STRAY = 0.02  # of the pixels, which a soft brush may leave in no part's colour
 
 
+@functools.cache
 def our_palette() -> Palette:
     return {(0, 0, 0): 0} | {tuple(x): n for n, x in enumerate(part_colours(MAX_PARTS).tolist(), start=1)}
 
@@ -64,9 +67,10 @@ def as_array(source: MaskSource, palette: Palette | None = None) -> np.ndarray:
         path = as_path(source)
         if path.suffix.lower() in TIFF_SUFFIXES and (values := _read_label_tiff(path)) is not None:
             return values
-        with ImageFile.at(path).open() as image:
-            if image.format == "PNG" and image.mode in ("RGB", "RGBA"):
-                image = _with_low_bits(path.read_bytes()) or image
+        file = ImageFile(str(path), functools.cache(path.read_bytes))
+        with file.open() as image:
+            if image.mode in ("RGB", "RGBA") and is_deep_png(file.read(), image):
+                image = _with_low_bits(read_deep_png(file.read(), image).values) or image
             return as_array(ImageOps.exif_transpose(image), palette)
     if not isinstance(source, Image.Image):
         return np.asarray(source)
@@ -127,13 +131,8 @@ def _in_8_bits(mask: np.ndarray) -> np.ndarray:
     return mask.clip(max=UNLABELLED) if are_numbers else mask >> 8
 
 
-def _with_low_bits(png: bytes) -> Image.Image | None:
+def _with_low_bits(values: np.ndarray) -> Image.Image | None:
     """Small numbers in 16-bit channels, of which Pillow would keep the top 8 bits and so nothing."""
-    if png[24] != 16:  # the depth, in its header
-        return None
-    import imagecodecs
-
-    values = imagecodecs.png_decode(png)
     colours = values[..., :3] if values.shape[2] > 2 else values[..., 0]
     return Image.fromarray(colours.astype(np.uint8)) if 0 < colours.max() < 2**8 else None
 

@@ -86,9 +86,8 @@ def _count_values(read: Reader) -> Int[np.ndarray, "4 256"]:
     except UserError:
         return np.zeros((4, 256), np.int64)
     border = np.concatenate([mask[0], mask[-1], mask[:, 0], mask[:, -1]])
-    is_level = (mask[:, :-2] == mask[:, 1:-1]) & (
-        mask[:, 2:] == mask[:, 1:-1]
-    )  # with both neighbours in its row
+    # Which pixels equal both their neighbours in the row, and then all eight round them.
+    is_level = (mask[:, :-2] == mask[:, 1:-1]) & (mask[:, 2:] == mask[:, 1:-1])
     middle = mask[1:-1, 1:-1]
     is_inside = is_level[:-2] & is_level[1:-1] & is_level[2:]
     is_inside &= (mask[:-2, 1:-1] == middle) & (mask[2:, 1:-1] == middle)

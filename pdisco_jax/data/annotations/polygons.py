@@ -13,14 +13,14 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageDraw
 
-from pdisco_jax.data.annotations.mask_values import Reader
+from pdisco_jax.data.annotations.mask_values import UNLABELLED, Reader
 from pdisco_jax.data.images.files import MAX_PIXELS
 from pdisco_jax.runtime.errors import UserError, some_of
 from pdisco_jax.runtime.files import tidy_text
 
 log = logging.getLogger(__name__)
 
-RESERVED = {"background": 0, "_background_": 0, "__background__": 0, "__ignore__": 255}
+RESERVED = {"background": 0, "_background_": 0, "__background__": 0, "__ignore__": UNLABELLED}
 _CORNERED = ("polygon", "rectangle", "oriented_rectangle", "rotation")  # LabelMe's shapes that are polygons
 
 Json = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import Self
 
 from etils import epath
 
-from pdisco_jax.data.folders.names import Name, match_names
+from pdisco_jax.data.folders.names import Name, a_few, match_names
 from pdisco_jax.data.folders.photo_columns import Row, read_named_rows
 from pdisco_jax.data.folders.split_names import split_named
 from pdisco_jax.runtime.errors import UserError, some_of
@@ -28,7 +28,6 @@ _DATE_OR_MEASUREMENT = re.compile(
     r"-?\d+([-/.,:]\d+)+([ T].*)?|\d{1,2}[ -]\w{3,9}[ -]\d{2,4}|\w{3,9} \d{1,2}, \d{4}"
 )
 _FLAGS = {"0": False, "false": False, "1": True, "true": True}
-_ROWS_SHOWN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +81,7 @@ class LabelTable:
         """Shows a few photos with their rows, so that a wrong match is seen, and names what is left over."""
         matched = [index for index, name in enumerate(self.names) if name]
         log.info("%d of the %d photos have a row in %s.", len(matched), len(self.photos), self.origin)
-        for index in matched[:: max(len(matched) // _ROWS_SHOWN, 1)][:_ROWS_SHOWN]:
+        for index in a_few(matched):
             cells = ", ".join(f"{heading}: {cell}" for heading, cell in self.rows[index].items())
             log.info("  %s is its row %s (%.120s).", self.photos[index], self.names[index], cells)
         if missing := [photo for photo, name in zip(self.photos, self.names, strict=True) if not name]:
@@ -175,9 +174,8 @@ def _may_be_classes(column: Column) -> bool:
     """Dates and measurements are none, and nor is what differs for every photo, as notes and ids do."""
     values = [value for value in column if value]
     is_all_different = len(set(values)) == len(values) > 2
-    return not is_all_different and 2 * len(list(filter(_DATE_OR_MEASUREMENT.fullmatch, values))) < len(
-        values
-    )
+    dated_or_measured = sum(bool(_DATE_OR_MEASUREMENT.fullmatch(value)) for value in values)
+    return not is_all_different and 2 * dated_or_measured < len(values)
 
 
 def _as_written(heading: str) -> str:

@@ -12,6 +12,7 @@ from pdisco_jax.runtime.errors import UserError, some_of
 
 Folders = tuple[str, ...]  # from the innermost
 
+_MATCHES_SHOWN = 3
 # What tools add to a photo's stem.
 _ADDITIONS = (
     re.compile(r"\?[^?]*$"),  # a URL's query
@@ -96,6 +97,11 @@ def match_names(
                 )
             found[some_photos[0]] = some_names[0]
     return found
+
+
+def a_few[Match](matches: Sequence[Match]) -> Sequence[Match]:
+    """Some from across the list, for a log in which a wrong match would be seen."""
+    return matches[:: max(len(matches) // _MATCHES_SHOWN, 1)][:_MATCHES_SHOWN]
 
 
 def _within_sources(names: Sequence[str], sources: Sequence[str], photos: Sequence[Name]) -> list[Name]:

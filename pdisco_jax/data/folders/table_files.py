@@ -31,8 +31,9 @@ def read_sheets(path: epath.Path, photos_named: Callable[[Cells], int]) -> dict[
     text = decoded(content)
     try:
         readings = {x: _split(text, x) for x in _SEPARATORS if x in text or x == ","}
-        separator = max(readings, key=lambda x: (photos_named(readings[x]), sum(map(len, readings[x]))))
-        if not photos_named(readings[separator]):  # R's `write.table` puts spaces by default.
+        named = {x: photos_named(cells) for x, cells in readings.items()}
+        separator = max(readings, key=lambda x: (named[x], sum(map(len, readings[x]))))
+        if not named[separator]:  # R's `write.table` puts spaces by default.
             separator, readings[" "] = " ", _split(text, " ")
         _refuse_stray_quotes(text, separator, readings[separator], path)
     except csv.Error as error:

@@ -60,9 +60,8 @@ def copies_among(
         return copies
     at_hand = [*files, *originals]
     present = {file.short_hash for file in originals}
-    absent = {
-        short: look for short, look in looks.items() if look and short not in present
-    }  # format 2 has none
+    # Models of format 2 and earlier have no perceptual hashes.
+    absent = {short: look for short, look in looks.items() if look and short not in present}
     shorts = [*(file.short_hash for file in at_hand), *absent]
     stored = np.frombuffer(bytes.fromhex("".join(absent.values())), np.uint8).reshape(-1, BYTES)
 

@@ -79,7 +79,7 @@ class Photo(ImageFile):
         if encoded.startswith(scientific.TIFF_STARTS):
             return scientific.read_tiff(encoded)
         image = super()._opened(encoded)
-        if image.format == "PNG" and encoded[24] == 16:  # the depth, in its header
+        if scientific.is_deep_png(encoded, image):
             return scientific.read_deep_png(encoded, image)
         return scientific.of_deep_image(image) or image
 
@@ -107,9 +107,8 @@ def open_photo(source: Source, side: int, most_bytes: int, intensity: Intensity 
       intensity: for a deep image.
     """
     if not isinstance(source, str | os.PathLike):
-        return Decoded(
-            as_shown(as_image(source), "An image", intensity).copy()
-        )  # The caller may reuse its own.
+        shown = as_shown(as_image(source), "An image", intensity)
+        return Decoded(shown.copy())  # The caller may reuse its own.
     path = as_path(source)
     try:
         content = path.read_bytes()

@@ -119,6 +119,10 @@ def read_tiff(encoded: bytes) -> RawImage | Image.Image:
         return RawImage(values, has_alpha, info, white, tables)
 
 
+def is_deep_png(encoded: bytes, header: Image.Image) -> bool:
+    return header.format == "PNG" and encoded[24] == 16  # the depth, in its header
+
+
 def read_deep_png(encoded: bytes, header: Image.Image) -> RawImage:
     """A PNG of 16 bits a channel, of which Pillow would keep the top 8."""
     import imagecodecs
