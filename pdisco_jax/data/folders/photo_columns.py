@@ -117,7 +117,13 @@ def read_named_rows(path: epath.Path, keys: Set[str], photo_column: str = "") ->
             f"Only the row numbers of {path} name photos. If they are the photos' names, give "
             f"--photo-column {reading.heading!r}. Otherwise add a column of file names."
         )
+    headings = sorted(filter(None, map(str.casefold, [reading.heading, *reading.headings])))
     for name, cells in reading.rows:
+        is_heading_row = sorted(filter(None, map(str.casefold, [name, *cells]))) == headings
+        if is_heading_row and list(map(str.casefold, filter(None, cells))) != list(
+            map(str.casefold, reading.headings)
+        ):
+            raise UserError(f"{path} repeats its headings in another order. Save each table as its own file.")
         if any(cells[len(reading.headings) :]):
             raise UserError(f"{path} has more cells than headings for {name}. Put quotes round its text.")
     return reading

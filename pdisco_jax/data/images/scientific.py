@@ -106,6 +106,9 @@ def read_tiff(encoded: bytes) -> RawImage | Image.Image:
         ):  # a value that marks what was not measured
             values = np.where(values == page.nodata, 0, values)
 
+        if has_alpha and page.extrasamples[0] == tifffile.EXTRASAMPLE.ASSOCALPHA:
+            values = _unpremultiplied(values)
+
         white = None
         if values.dtype.kind == "u" and page.bitspersample != 8 * values.itemsize:  # packed, as 12 bits are
             white = 2**page.bitspersample - 1
@@ -178,6 +181,15 @@ def _lookup_tables(file: "tifffile.TiffFile", channels: int) -> LookupTables | N
         tables = np.round(colours[..., None] * np.arange(256) / 255)
     is_grey = (tables == tables[:, :1]).all()
     return tables.astype(np.uint8) if len(tables) == channels and not is_grey else None
+
+
+def _unpremultiplied(values: Values) -> Values:
+    """For colours that were stored multiplied by their alpha, which is the last channel."""
+    alpha, opaque = values[..., -1:], max(values[..., -1].max(), 1)
+    colours = values[..., :-1] * (opaque / np.where(alpha > 0, alpha, opaque).astype(np.float32))
+    if values.dtype.kind != "f":
+        colours = colours.round().clip(max=_white_of(values.dtype))
+    return np.dstack([colours.astype(values.dtype), alpha])
 
 
 def _white_of(dtype: np.dtype) -> float:

@@ -73,6 +73,7 @@ def test_a_table_is_read_as_spreadsheets_save_it(
         (",specimen,label\n1,A7,jay\n2,B4,owl\n3,C1,jay", "Only the row numbers"),
         ('file,label,notes\n1,jay,"wet\n2,owl\n3,jay,a "b', "Line 2 .* quote that is not closed"),
         ("file,label,split,set\n1,jay,train,test\n2,owl,train,train", "split and set .* other splits"),
+        ("file,label,site\n1,jay,a\nfile,site,label\n2,b,owl", "headings in another order"),
         ("file,label\na.jpg,jay", "No cell of .* names a photo"),
         ("file,label,split\n1,jay,train\n2,owl,tset", "the split 'tset'"),
     ],

@@ -170,3 +170,10 @@ def test_blank_frames_unmeasured_pixels_and_other_formats_leave_the_scale_alone(
     pgm = Photo("frame.pgm", (b"P5 80 60 4095 " + values.astype(">u2").tobytes()).__bytes__)
     for shown in shown_together([tiff((values, {})), pgm]):
         assert_close(shown[..., 0], BRIGHT[..., 0], 1)
+
+
+def test_premultiplied_white_stays_white():
+    values = np.full((8, 8, 4), 128, np.uint8)
+    values[0] = 255
+    shown = tiff((values, {"photometric": "rgb", "extrasamples": ["assocalpha"]})).decode()
+    assert np.asarray(shown).min() == 255
